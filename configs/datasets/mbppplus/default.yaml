@@ -1,0 +1,8 @@
+# MBPP+ (Liu et al. 2023), Apache-2.0.
+name: mbppplus
+source: evalplus/mbppplus
+hub_splits: [test]
+benchmark: true
+train_ratio: 0
+valid_ratio: 0
+test_ratio: 1

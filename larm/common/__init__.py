@@ -1,0 +1,1 @@
+"""What every layer shares: records, config, registry, logging and the run folder."""

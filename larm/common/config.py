@@ -1,0 +1,260 @@
+"""Every setting, with its default. docs/config.md is generated from the docstrings here."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+SPLITS = ("train", "valid", "test")
+RATIO_KEYS = frozenset(f"{split}_ratio" for split in SPLITS)
+
+
+def _as_list(value: Any) -> Any:
+    """Lets `key=a,b` and `key=a` stand for lists."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, int) else value
+
+
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+Count = Annotated[int, Field(ge=1)]
+CountOrZero = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class DataConfig(Section):
+    name: str = "starter"
+    """A registered builder. If only `data.source` is set, a local file's columns decide."""
+    source: str | None = None
+    """A hub id, a file, a folder of files or a built folder, in place of the builder's own."""
+    revision: str | None = None
+    """The hub revision to read."""
+    hub_config: str | None = None
+    """The hub data set's configuration, such as MBPP's `sanitized`."""
+    hub_splits: Names = ["train"]
+    """The hub splits to read. A name with a dot in it is a file in the hub repository."""
+    train_ratio: Share = 0.7
+    """The share of tasks to train on."""
+    valid_ratio: Share = 0.1
+    """The share of tasks to validate on."""
+    test_ratio: Share = 0.2
+    """The share of tasks to test on."""
+    split_seed: Seed = 0
+    """Decides the split together with each task's content. `seed` has no part in it."""
+    official_splits: bool = False
+    """Use the source's own splits where it has them. Setting a ratio turns this off."""
+    benchmark: bool = False
+    """Keep tasks that fail verification, and report them."""
+    verify: bool = True
+    """Check each task's tests against its reference and against solutions that do nothing."""
+    decontaminate: Names = []
+    """Benchmarks, as `name` or `name:source`. Training tasks that overlap them are removed."""
+    subsets: Names = []
+    """KodCode: keep only these subsets."""
+    difficulties: Names = []
+    """Keep only these difficulties."""
+    styles: Names = []
+    """KodCode: keep only these of `instruct`, `complete` and `online_judge`."""
+    target: Literal["solution", "r1"] = "solution"
+    """KodCode: what SFT teaches, the fenced solution or R1's reply with its reasoning."""
+    columns: dict[str, str] = {}
+    """The file's name for a column, as in `data.columns.prompt=question`."""
+    max_prompt_tokens: Count = 1024
+    """A task with a longer prompt is dropped and counted, never cut."""
+
+    @model_validator(mode="after")
+    def _ratios_add_up(self) -> Self:
+        ratios = (self.train_ratio, self.valid_ratio, self.test_ratio)
+        if not math.isclose(sum(ratios), 1, abs_tol=1e-6):
+            terms = " + ".join(f"{ratio:g}" for ratio in ratios)
+            raise ValueError(
+                "data.train_ratio, data.valid_ratio and data.test_ratio must add up to 1, "
+                f"but {terms} = {sum(ratios):g}. Set all three"
+            )
+        return self
+
+
+class SamplingConfig(Section):
+    max_new_tokens: Count = 256
+    """A reply is cut off at this length."""
+    temperature: NonNegative = 0.8
+    """The only change made to the model's distribution: there is no top-k or top-p. 0 is greedy."""
+    stop_at_code_end: bool = True
+    """End a reply where its code block closes, though never inside `<think>` text."""
+    batch_size: Count = 64
+    """Replies decoded at once on each device."""
+
+
+class SandboxConfig(Section):
+    workers: Count | None = None
+    """Per rank. By default the machine's cores are divided among its ranks."""
+    timeout: Positive = 5.0
+    """Seconds for one solution's tests. Waiting for a core is not counted."""
+    memory_mb: Annotated[int, Field(ge=128)] = 1024
+    """For one solution and its tests."""
+    disk_mb: Count = 64
+    """For all that one solution and its tests write."""
+    processes: Annotated[int, Field(ge=3)] = 64
+    """Processes and threads alive at once."""
+    isolation: Literal["auto", "landlock", "namespaces", "none"] = "auto"
+    """`none` runs model-written code unconfined, with your own rights."""
+
+
+class LoraConfig(Section):
+    rank: CountOrZero = 0
+    """0 trains all the weights, unless `model` is an adapter, which is then trained further."""
+    alpha: Positive | None = None
+    """Twice the rank by default."""
+    dropout: Share = 0.0
+    """Used in SFT. RL always runs without dropout."""
+    target_modules: Names = []
+    """All linear layers by default."""
+
+
+class SftConfig(Section):
+    """Any other key goes to TRL's `SFTConfig`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    max_steps: Count | None = None
+    """By default `sft.num_train_epochs` decides, which is 1."""
+
+
+class RlConfig(Section):
+    algorithm: Literal["ppo", "grpo", "rloo"] = "ppo"
+    """They differ only in how they compute advantages."""
+    steps: Count = 100
+    """Each samples, grades and learns once. Raise it to continue a finished run."""
+    prompts_per_step: Count = 4
+    """Over all ranks together."""
+    samples_per_prompt: Count = 8
+    """The size of a group."""
+    reward: Literal["all", "fraction"] = "all"
+    """1 if every test passes and otherwise 0, or the fraction of tests passed."""
+    cut_off: Literal["grade", "zero", "skip"] = "grade"
+    """A reply that hit `sampling.max_new_tokens` is graded as it is, given 0, or left out."""
+    skip_flat_groups: bool = True
+    """Do not learn from a group whose rewards are all equal."""
+    curriculum: Literal["prioritised", "uniform"] = "prioritised"
+    """`prioritised` favours tasks that the model sometimes solves."""
+    single_process_tasks: bool = False
+    """Also train on tasks that need one process, where a solution can tamper with its verdict."""
+    rollouts: Literal["local"] = "local"
+    """Each rank samples and grades for itself."""
+    learning_rate: Positive = 5e-6
+    """Of the policy, with AdamW."""
+    warmup_steps: CountOrZero = 0
+    """The policy's rate rises linearly over these steps, then stays constant."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's."""
+    max_grad_norm: Positive = 1.0
+    """The policy's and the critic's gradients are each clipped to this norm."""
+    epochs: Count = 1
+    """Passes over each step's rollouts."""
+    minibatches: Count = 1
+    """Optimiser updates in each pass."""
+    micro_batch_tokens: Count = 1024
+    """Tokens in one forward pass. It bounds memory and does not change the gradient."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    clip_low: Share = 0.2
+    """The probability ratio is clipped at 1 minus this."""
+    clip_high: NonNegative = 0.28
+    """The probability ratio is clipped at 1 plus this."""
+    max_importance_weight: Annotated[float, Field(ge=1)] = 2.0
+    """Caps the correction for the gap between the sampler's and the learner's probabilities."""
+    loss_average: Literal["token", "sequence", "constant"] = "token"
+    """Over all tokens (DAPO), within each reply first (GRPO), or by a fixed length (Dr. GRPO)."""
+    scale_advantages: bool = True
+    """Divide by the standard deviation: the group's in GRPO, the batch's in PPO. Not in RLOO."""
+    kl_coef: NonNegative = 0.0
+    """Weight of the KL divergence from the starting policy."""
+    entropy_coef: NonNegative = 0.0
+    """Weight of the entropy bonus."""
+    critic: Literal["head", "lstm", "separate"] = "head"
+    """PPO: a head or an LSTM on the policy's hidden states, or a model of its own."""
+    critic_learning_rate: Positive = 1e-3
+    """PPO: of the value head or LSTM. A separate trunk uses `rl.learning_rate`."""
+    critic_warmup_steps: CountOrZero = 0
+    """PPO: the first steps train only the critic."""
+    value_clip: Positive = 0.2
+    """PPO: how far one step may move a value estimate."""
+    gamma: Share = 1.0
+    """PPO: the discount per token."""
+    lambda_policy: Share = 1.0
+    """PPO: GAE's lambda for advantages."""
+    lambda_critic: Share = 1.0
+    """PPO: GAE's lambda for the critic's targets."""
+    save_every: Count = 20
+    """Steps between checkpoints. The last step is always saved."""
+    keep_checkpoints: Count = 2
+    """The newest this many are kept, and the best on the valid split."""
+    validate_every: CountOrZero = 20
+    """Steps between greedy passes over the valid split. 0 turns them off."""
+    valid_limit: Count | None = 128
+    """At most this many tasks in each pass."""
+
+    @model_validator(mode="after")
+    def _groups_can_be_compared(self) -> Self:
+        if self.samples_per_prompt == 1 and self.algorithm != "ppo":
+            raise ValueError(f"{self.algorithm} needs rl.samples_per_prompt of 2 or more")
+        if self.minibatches > self.prompts_per_step * self.samples_per_prompt:
+            raise ValueError("rl.minibatches is more than the replies in a step. Lower it")
+        return self
+
+
+class EvalConfig(Section):
+    split: Literal["train", "valid", "test"] = "test"
+    """Tune on `valid`, and keep `test` for the end."""
+    samples: Count = 8
+    """Sampled replies per task."""
+    limit: Count | None = None
+    """Score only this many tasks: the same ones for every model and seed."""
+    k: Annotated[list[Count], BeforeValidator(_as_list)] = []
+    """Which pass@k to report besides pass@1. By default the powers of 2, and `eval.samples`."""
+    greedy: bool = True
+    """Also score one greedy reply per task."""
+
+    @model_validator(mode="after")
+    def _enough_samples(self) -> Self:
+        if self.k and max(self.k) > self.samples:
+            raise ValueError(
+                f"pass@{max(self.k)} needs eval.samples of at least {max(self.k)}, "
+                f"not {self.samples}"
+            )
+        return self
+
+
+class Config(Section):
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub id, a model folder, a checkpoint, an adapter or a finished run's folder."""
+    output_dir: str | None = None
+    """`runs/<command>` by default."""
+    seed: Seed = 0
+    """For sampling, the order of tasks and new weights."""
+    imports: Names = []
+    """Modules or `.py` files to import first, so that the builders they register can be used."""
+    device: Literal["auto", "cpu"] = "auto"
+    """`auto` takes a GPU where there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 on a GPU that has it, otherwise fp32. Trained weights stay in fp32."""
+    data: DataConfig = DataConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    sandbox: SandboxConfig = SandboxConfig()
+    lora: LoraConfig = LoraConfig()
+    sft: SftConfig = SftConfig()
+    rl: RlConfig = RlConfig()
+    eval: EvalConfig = EvalConfig()

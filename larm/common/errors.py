@@ -1,0 +1,28 @@
+"""The errors that the command line reports without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LarmError(Exception):
+    """A failure whose message says all that the user needs."""
+
+    exit_status = 1
+
+
+class UserError(LarmError):
+    """A mistake in the input. The message names the cause and the fix."""
+
+    exit_status = 2
+
+
+class SandboxError(LarmError):
+    """The sandbox cannot grade. Never turned into a reward."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them all."""
+    choices = sorted(choices)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,99 @@
+"""Logging that knows its rank: progress from rank 0, and warnings and errors from every rank."""
+
+import datetime
+import logging
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+
+logger = logging.getLogger("larm")
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LINES = 20
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+def as_text(text: str) -> str:
+    """Spell out control characters, so that a terminal shows them and does not obey them."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def console() -> Console:
+    """For tables. What is printed is never read as Rich markup."""
+    width = None if sys.stdout.isatty() else 120
+    return Console(markup=False, emoji=False, highlight=False, quiet=rank() != 0, width=width)
+
+
+class _Handler(logging.Handler):
+    def __init__(self, role: str) -> None:
+        super().__init__()
+        self._role = role
+
+    def emit(self, record: logging.LogRecord) -> None:
+        clock = time.strftime("%H:%M:%S", time.localtime(record.created))
+        level = f"{record.levelname} " if record.levelno >= logging.WARNING else ""
+        line = f"{clock} {level}[rank {rank()} {self._role}] {as_text(self.format(record))}\n"
+        sys.stderr.write(line)  # Looked up each time, because a progress bar replaces it.
+
+
+def configure(role: str) -> None:
+    handler = _Handler(role)
+    for each in (logger, logging.getLogger("py.warnings")):
+        each.handlers = [handler]
+        each.propagate = False
+    logger.setLevel(logging.INFO if rank() == 0 else logging.WARNING)
+    logging.captureWarnings(True)
+
+
+def format_metrics(metrics: Mapping[str, float | None], *names: str) -> str:
+    values = [(name, metrics.get(name)) for name in names]
+    return "  ".join(f"{name} {value:.4g}" for name, value in values if value is not None)
+
+
+class Progress:
+    """A bar with an ETA on a terminal, and now and then a line in a log file. Rank 0 only."""
+
+    def __init__(self, description: str, total: int, done: int = 0) -> None:
+        self._description = description
+        self._total = total
+        self._done = self._done_at_start = done
+        self._started = self._last_line = time.monotonic()
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.fields[eta]}"),
+            console=Console(stderr=True),
+            transient=True,
+            disable=not (sys.stderr.isatty() and rank() == 0),
+        )
+        self._task = self._bar.add_task(description, total=total, completed=done, eta="")
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def advance(self, count: int = 1, note: str = "") -> None:
+        """A note is always logged."""
+        self._done += count
+        now = time.monotonic()
+        pace = (now - self._started) / max(1, self._done - self._done_at_start)
+        eta = f"ETA {datetime.timedelta(seconds=round(pace * (self._total - self._done)))}"
+        self._bar.update(self._task, completed=self._done, eta=eta)
+        if note or (self._bar.disable and now - self._last_line >= _SECONDS_BETWEEN_LINES):
+            self._last_line = now
+            parts = (f"{self._description} {self._done}/{self._total}", note, eta)
+            logger.info("  ".join(filter(None, parts)))

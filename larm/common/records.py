@@ -1,0 +1,125 @@
+"""The small frozen records that pass between layers. None holds a tensor."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple
+
+StopReason = Literal["eos", "code_end", "length"]
+
+
+class Signature(NamedTuple):
+    """One entry of KodCode's `test_info`."""
+
+    function_name: str
+    function_declaration: str = ""
+    parameter_list: str = ""
+    docstring: str = ""
+
+
+@dataclass(frozen=True)
+class Task:
+    task_id: str
+    prompt: str
+    test: str
+    """A pytest file, or the literal `{'stdin': [...], 'stdout': [...]}` for a program."""
+    solution: str = ""
+    completion: str = ""
+    """The reply that SFT teaches."""
+    test_info: tuple[Signature, ...] = ()
+    difficulty: str = ""
+    preamble: str = ""
+    """Given code that a reply continues or builds on, as in HumanEval."""
+    other_solutions: tuple[str, ...] = ()
+    """Verification tries these where `solution` fails."""
+    time_scale: float = 1.0
+    """Multiplies the sandbox's time limit, for tasks with very many cases."""
+    single_process: bool = False
+    """The reference passes only when it shares a process with the tests."""
+    defect: str = ""
+    """Why a benchmark's task failed verification. It is scored all the same, but not trained on."""
+
+    @property
+    def entry_points(self) -> tuple[str, ...]:
+        return tuple(signature.function_name for signature in self.test_info)
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    """Of each token, under the distribution it was drawn from (after temperature)."""
+    text: str
+    stop_reason: StopReason
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    MEMORY = "memory"
+    NO_CODE = "no_code"
+    SANDBOX_ERROR = "sandbox_error"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one test ended."""
+
+    name: str
+    passed: bool
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    outcomes: tuple[Outcome, ...] = ()
+    detail: str = ""
+    """Why it did not pass."""
+    output: str = ""
+    """What was printed, clipped."""
+    seconds: float = 0.0
+    single_process: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return self.status is Status.PASSED
+
+    @property
+    def tests_passed(self) -> int:
+        return sum(outcome.passed for outcome in self.outcomes)
+
+    @property
+    def tests_total(self) -> int:
+        return len(self.outcomes)
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields of a verdict line."""
+        return {
+            "passed": self.passed,
+            "status": self.status.value,
+            "tests_passed": self.tests_passed,
+            "tests_total": self.tests_total,
+            "detail": self.detail,
+            "failures": {each.name: each.message for each in self.outcomes if not each.passed},
+            "output": self.output,
+            "seconds": round(self.seconds, 4),
+            "single_process": self.single_process,
+        }
+
+
+@dataclass(frozen=True)
+class Rollout:
+    completion: Completion
+    verdict: Verdict
+    reward: float | None
+    """None where the sandbox itself failed."""
+
+
+@dataclass(frozen=True)
+class Group:
+    task: Task
+    prompt_ids: tuple[int, ...]
+    rollouts: tuple[Rollout, ...]
+    policy_version: int = 0

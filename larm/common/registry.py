@@ -1,0 +1,71 @@
+"""Builders by name."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from larm.common.errors import UserError, suggest
+
+Builder = TypeVar("Builder", bound=type)
+
+BUILT_IN = (
+    "starter",
+    "kodcode",
+    "humaneval",
+    "humanevalplus",
+    "mbpp",
+    "mbppplus",
+    "apps",
+    "custom",
+)
+
+_BUILT_IN_PACKAGE = "larm.data.builders"
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._built_in: dict[str, type] = {}
+        self._users: dict[str, type] = {}
+
+    def register_builder(self, name: str) -> Callable[[Builder], Builder]:
+        """A class decorator. A user's builder replaces a built-in one, whichever came first."""
+
+        def register(cls: Builder) -> Builder:
+            is_built_in = cls.__module__.startswith(f"{_BUILT_IN_PACKAGE}.")
+            (self._built_in if is_built_in else self._users)[name] = cls
+            return cls
+
+        return register
+
+    def get_builder_class(self, name: str) -> Any:
+        if name in self._users:
+            return self._users[name]
+        if name in BUILT_IN:
+            importlib.import_module(f"{_BUILT_IN_PACKAGE}.{name.removesuffix('plus')}_builder")
+        if name not in self._built_in:
+            hint = suggest(name, {*BUILT_IN, *self._built_in, *self._users})
+            raise UserError(f"No builder is named {name}. {hint} Your own needs imports=<module>.")
+        return self._built_in[name]
+
+
+registry = Registry()
+
+
+def import_modules(names: Iterable[str]) -> None:
+    """Import users' modules, given by dotted name or by path."""
+    for name in names:
+        path = Path(name).expanduser()
+        is_file = path.suffix == ".py"
+        if is_file and not path.is_file():
+            raise UserError(f"imports: there is no file {name}.")
+        folder = str(path.parent.resolve() if is_file else Path.cwd())
+        if folder not in sys.path:
+            sys.path.insert(0, folder)
+        try:
+            importlib.import_module(path.stem if is_file else name)
+        except (ImportError, SyntaxError) as error:
+            raise UserError(
+                f"imports: cannot import {name}: {error}. Give a module's name or its .py file."
+            ) from None

@@ -1,0 +1,141 @@
+"""A command's output folder: claimed by one process, continued if unfinished, never overwritten."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+import yaml
+
+from larm import __version__
+from larm.common.config import Config
+from larm.common.config_loading import flatten, read_yaml, validate
+from larm.common.errors import UserError
+from larm.common.text_files import read_versioned, replacing, write_json, write_json_lines
+
+FORMAT_VERSION = 1
+
+# These change how a run goes about its work, but not what it computes.
+_FREE_KEYS = frozenset(
+    """output_dir imports sandbox.workers sandbox.isolation rl.steps rl.save_every
+    rl.keep_checkpoints rl.validate_every rl.activation_checkpointing sft.max_steps sft.save_steps
+    sft.save_total_limit sft.report_to""".split()
+)
+_SECTIONS_USED = {
+    "sft": ("model", "seed", "precision", "data", "lora", "sft"),
+    "rl": ("model", "seed", "precision", "data", "sampling", "sandbox", "lora", "rl"),
+}
+_LOCK = ".lock"
+
+
+class RunFolder:
+    """Entering it takes the lock. Nothing else is written until `start`."""
+
+    def __init__(self, config: Config, command: str) -> None:
+        self.path = Path(config.output_dir or f"runs/{command}").expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self.final = self.path / "final"
+        self._config = config
+        self._command = command
+        self._state = self.path / "run.json"
+        self._metrics = self.path / "metrics.jsonl"
+        self._lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        self.finished_steps: int | None = None
+        """The length of the run that has finished here, if one has."""
+
+    def __enter__(self) -> Self:
+        self.claim()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+
+    def claim(self) -> None:
+        try:
+            self._check_is_ours()
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"Another larm process is using {self.path}. Wait for it, or change output_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            self._check_can_continue()
+        except UserError:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        if self._lock.is_locked:
+            self._lock.release()
+            if not self._contents():  # The run was refused before it began.
+                (self.path / _LOCK).unlink(missing_ok=True)
+                self.path.rmdir()
+
+    def start(self) -> None:
+        self._write_state(finished_steps=None)
+        with replacing(self.path / "config.yaml") as partial:
+            partial.write_text(yaml.safe_dump(self._config.model_dump(), sort_keys=False))
+
+    def finish(self, steps: int = 0) -> None:
+        self._write_state(finished_steps=steps)
+
+    def record(self, metrics: dict[str, Any]) -> None:
+        with self._metrics.open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def record_rollouts(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
+        (self.path / "rollouts").mkdir(exist_ok=True)
+        write_json_lines(self.path / "rollouts" / f"step-{step:06d}.jsonl", rows)
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps after `step`, which are about to be run again."""
+        lines = self._metrics.read_text().split("\n")[:-1] if self._metrics.exists() else []
+        write_json_lines(self._metrics, map(json.loads, lines[:step]))
+        for path in self.path.glob("rollouts/step-*.jsonl"):
+            if int(path.stem.removeprefix("step-")) > step:
+                path.unlink()
+
+    def _contents(self) -> list[Path]:
+        leftovers = (_LOCK, ".run.json.partial")
+        return [each for each in self.path.iterdir() if each.name not in leftovers]
+
+    def _check_is_ours(self) -> None:
+        if self.path.exists() and self._contents() and not self._state.exists():
+            raise UserError(f"{self.path} already holds other files. Choose another output_dir.")
+
+    def _check_can_continue(self) -> None:
+        if not self._state.exists():
+            return
+        state = read_versioned(self._state, FORMAT_VERSION)
+        self.finished_steps = state["finished_steps"]
+        resumable = self._command in _SECTIONS_USED
+        finished = self.finished_steps is not None
+        if state["command"] != self._command or (finished and not resumable):
+            raise UserError(
+                f"{self.path} already holds the output of `larm {state['command']}`. "
+                "Choose another output_dir."
+            )
+        has_progress = finished or any(self.checkpoints.glob("[!.]*"))
+        if resumable and has_progress and (changes := self._changed_settings()):
+            raise UserError(
+                f"{self.path} already holds a run with other settings: {'; '.join(changes)}.\n"
+                "Restore them to continue it, or choose another output_dir."
+            )
+
+    def _changed_settings(self) -> list[str]:
+        stored = validate(Config, read_yaml(self.path / "config.yaml"))
+        before, now = (dict(flatten(each.model_dump())) for each in (stored, self._config))
+        return [
+            f"{key} was {before.get(key)}, not {now.get(key)}"
+            for key in sorted((before.keys() | now.keys()) - _FREE_KEYS)
+            if key.partition(".")[0] in _SECTIONS_USED[self._command]
+            and before.get(key) != now.get(key)
+        ]
+
+    def _write_state(self, finished_steps: int | None) -> None:
+        state = {"command": self._command, "finished_steps": finished_steps}
+        write_json(self._state, {"format_version": FORMAT_VERSION, "larm": __version__, **state})

@@ -1,0 +1,105 @@
+"""Reads text as editors and spreadsheets save it, and writes files whole or not at all."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from larm.common.errors import UserError
+
+MAX_ROW_CHARS = 64 << 20
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Unzips a gzipped file, whatever its name."""
+    try:
+        with path.open("rb") as file:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # type: ignore[misc]
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is a damaged gzip file: {error}.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def read_lines(path: Path, max_chars: int = MAX_ROW_CHARS) -> Iterator[str]:
+    """Lines that end in a plain newline, whatever they ended in."""
+    with open_bytes(path) as file:
+        encoding = _encoding(file.peek(4)[:4])  # type: ignore[attr-defined]
+        errors = "surrogateescape" if encoding == "utf-8" else "strict"
+        text = io.TextIOWrapper(file, encoding, errors)
+        number = 0
+        try:
+            while line := text.readline(max_chars + 1):
+                number += 1
+                if len(line) > max_chars:
+                    raise UserError(f"{path}, line {number}: longer than {max_chars >> 20} MB.")
+                if not line.isascii():
+                    line.encode()  # Fails on the bytes that were not UTF-8.
+                # Files that were joined together have a byte-order mark at each seam.
+                yield line.removeprefix("\ufeff")
+        except UnicodeError:
+            raise UserError(
+                f"{path}, line {max(number, 1)}: not valid {encoding.upper()}. Save it as UTF-8."
+            ) from None
+
+
+def read_text(path: Path, max_line_chars: int = MAX_ROW_CHARS) -> str:
+    return "".join(read_lines(path, max_line_chars))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which takes the place of `path` only if nothing goes wrong."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
+    with replacing(path) as partial, partial.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
+    """A JSON file that larm stored, with its `format_version` checked."""
+    try:
+        content = json.loads(read_text(path))
+        version = int(content["format_version"])
+    except (ValueError, TypeError, KeyError):
+        raise UserError(f"{path} is damaged, or was not written by larm.") from None
+    if version > newest_version:
+        raise UserError(f"{path} has format version {version}. Upgrade larm to open it.")
+    return content
+
+
+def _encoding(start: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    if len(start) >= 2 and 0 in start[:2]:  # ASCII in UTF-16 that has no mark.
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8"

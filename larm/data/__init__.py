@@ -1,0 +1,1 @@
+"""Tasks: reading, checking and splitting them, and scoring replies to them."""

@@ -1,0 +1,1 @@
+"""Environments turn a model's reply into a verdict and a reward."""

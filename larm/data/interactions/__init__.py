@@ -1,0 +1,1 @@
+"""Interaction managers turn tasks into scored groups of replies."""

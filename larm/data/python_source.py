@@ -1,0 +1,54 @@
+"""Reads Python source without running it."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+_FILE = "<larm task>"
+# Other people's invalid escape sequences are nothing that our user can fix.
+warnings.filterwarnings("ignore", module=_FILE)
+
+
+def parse(source: str) -> ast.Module | None:
+    try:
+        return ast.parse(source, _FILE)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def statements(source: str) -> list[ast.stmt]:
+    """The top-level statements; none if the source does not parse."""
+    return tree.body if (tree := parse(source)) else []
+
+
+def definitions(source: str) -> dict[str, Definition]:
+    return {node.name: node for node in statements(source) if isinstance(node, Definition)}
+
+
+def words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W\d]\w*", text))
+
+
+def imports(nodes: list[ast.stmt]) -> Iterator[tuple[str, str]]:
+    """Each name that an import binds, with the dotted path that it stands for."""
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                package = alias.name.partition(".")[0]
+                yield (alias.asname, alias.name) if alias.asname else (package, package)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            for alias in node.names:
+                yield alias.asname or alias.name, f"{node.module}.{alias.name}"
+
+
+def hollowed(source: str) -> str:
+    """The same functions and classes, all of which do nothing."""
+    kept = (ast.Import, ast.ImportFrom, Definition)
+    tree = ast.Module([node for node in statements(source) if isinstance(node, kept)], [])
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            node.body = [ast.Pass()]
+    return ast.unparse(tree)

@@ -1,0 +1,1 @@
+"""Loading, sampling from and scoring with a causal language model."""

@@ -1,0 +1,1 @@
+"""Runs a solution against its tests in two confined processes. See docs/sandbox.md."""

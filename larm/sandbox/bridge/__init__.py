@@ -1,0 +1,1 @@
+"""Carries calls between the tests' process and the solution's, without pickle."""

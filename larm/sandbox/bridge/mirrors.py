@@ -1,0 +1,149 @@
+"""Local stand-ins for the other process's classes and objects."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from larm.sandbox.bridge.channel import BridgeError
+
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
+
+ARITHMETIC = frozenset(f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i"))
+COMPARISONS = frozenset(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge"))
+CONVERSIONS = frozenset(
+    f"__{name}__"
+    for name in "abs neg pos invert round floor ceil trunc int float complex index bool".split()
+)
+CONTAINER = frozenset(
+    f"__{name}__" for name in "len iter reversed contains getitem setitem delitem hash".split()
+)
+OTHER = frozenset(
+    f"__{name}__"
+    for name in """call next enter exit str repr format bytes fspath missing
+    aiter anext aenter aexit""".split()
+)
+OPERATORS = ARITHMETIC | COMPARISONS | CONVERSIONS | CONTAINER | OTHER
+
+DESCRIPTIVE = frozenset(
+    f"__{name}__"
+    for name in "name qualname doc dict members annotations wrapped slots fields".split()
+)
+"""The special attributes that can be read through a mirror."""
+
+
+class Link(Protocol):
+    def request(self, verb: str, *arguments: Any) -> Any: ...
+
+    def operate(self, mirror: Any, name: str, arguments: tuple, keywords: dict) -> Any: ...
+
+    def attribute(self, mirror: Any, name: str) -> Any: ...
+
+    def construct(self, cls: "MirrorClass", arguments: tuple, keywords: dict) -> Any: ...
+
+
+class MirrorClass(type):
+    """A real class with the remote one's name, bases and operators, so `isinstance` just works."""
+
+    _link: Link
+    _methods: frozenset[str]
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        if "_link" not in vars(cls):
+            raise BridgeError(f"{cls.__name__} derives from a class of the other process")
+        return cls._link.construct(cls, arguments, keywords)
+
+    def __getattr__(cls, name: str) -> Any:
+        _check_readable(cls, name)
+        return cls._link.request("getattr", cls, name)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        cls._link.request("setattr", cls, name, value)
+
+    # An enumeration is a class that is also a collection.
+    def __iter__(cls) -> Any:
+        return cls._link.request("operate", cls, "__iter__", (), None)
+
+    def __len__(cls) -> Any:
+        return cls._link.request("operate", cls, "__len__", (), None)
+
+    def __getitem__(cls, key: Any) -> Any:
+        return cls._link.request("operate", cls, "__getitem__", (key,), None)
+
+    def __bool__(cls) -> bool:
+        return True
+
+
+def is_mirror(value: Any) -> bool:
+    return type(value) is MirrorClass or type(type(value)) is MirrorClass
+
+
+def is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def mirror_class(
+    link: Link,
+    name: str,
+    bases: tuple[type, ...],
+    members: list[str],
+    methods: list[str],
+    poses_as: type | None,
+) -> MirrorClass:
+    """`members` are what the remote class itself defines; `methods` can be called in one trip."""
+    namespace: dict[str, Any] = {
+        "_link": link,
+        "_methods": frozenset(methods).union(*(vars(base).get("_methods", ()) for base in bases)),
+        "__module__": "solution",
+        "__getattr__": _getattr,
+        "__setattr__": _setattr,
+        "__delattr__": lambda self, name: link.request("delattr", self, name),
+        "__copy__": lambda self: link.request("copy", self),
+        "__deepcopy__": lambda self, memo: link.request("deepcopy", self),
+        "__doc__": _forwarded_attribute("__doc__"),
+    }
+    if any(issubclass(base, BaseException) for base in bases):
+        members = [*members, "__str__"]
+    else:
+        namespace["__dict__"] = _forwarded_attribute("__dict__")
+    for member in members:
+        if member in OPERATORS:
+            namespace[member] = _forwarded_operator(member)
+        elif not is_special(member) and any(_defines(base, member) for base in bases):
+            namespace[member] = _forwarded_attribute(member)
+    if poses_as:
+        namespace["__class__"] = property(lambda self: poses_as)
+    return MirrorClass(name, bases, namespace)
+
+
+def _defines(cls: type, name: str) -> bool:
+    return any(name in vars(base) for base in cls.__mro__ if type(base) is not MirrorClass)
+
+
+def _check_readable(owner: type, name: str) -> None:
+    if is_special(name) and name not in DESCRIPTIVE:
+        raise AttributeError(f"{owner.__name__!r} object has no attribute {name!r}")
+
+
+def _getattr(self: Any, name: str) -> Any:
+    cls = type(self)
+    _check_readable(cls, name)
+    return cls._link.attribute(self, name)
+
+
+def _setattr(self: Any, name: str, value: Any) -> None:
+    if is_special(name):  # Python itself sets __traceback__ and the like.
+        object.__setattr__(self, name, value)
+    else:
+        type(self)._link.request("setattr", self, name, value)
+
+
+def _forwarded_attribute(name: str) -> property:
+    return property(lambda self: type(self)._link.attribute(self, name))
+
+
+@functools.cache
+def _forwarded_operator(name: str) -> Callable[..., Any]:
+    def forward(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return type(self)._link.operate(self, name, arguments, keywords)
+
+    return forward

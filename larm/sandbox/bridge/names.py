@@ -1,0 +1,79 @@
+"""Which classes and functions may cross by name. The two directions differ in trust."""
+
+import builtins
+import functools
+import importlib
+import sys
+import types
+from typing import Any
+
+from larm.sandbox.bridge import plain
+
+TEST_MODULE = "test_solution"
+
+_PLAIN_CLASSES = {
+    (cls.__module__, cls.__name__): cls
+    for cls in (*plain.KINDS, bool, object, type(None))
+    if cls is not types.SimpleNamespace
+}
+_BUILTIN_ERRORS = {
+    ("builtins", name): cls
+    for name, cls in vars(builtins).items()
+    if isinstance(cls, type) and issubclass(cls, BaseException)
+}
+_HARMLESS = _PLAIN_CLASSES | _BUILTIN_ERRORS
+_HARMLESS_NAMES = {id(cls): name for name, cls in _HARMLESS.items()}
+_UNNAMED_IN_BUILTINS = {cls.__name__: cls for cls in vars(types).values() if isinstance(cls, type)}
+# Exceptions of these packages steer a test runner; unittest has one that ends a test as a pass.
+_RUNNERS = {"unittest", "pytest", "_pytest", "pluggy", "bdb", "doctest", "larm"}
+_TASK_MODULES = {TEST_MODULE, "solution", "__main__"}
+_IMPORTABLE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+
+
+def library_class(module: str, name: str) -> type | None:
+    """A class that this process has already imported. It is compared with, never called."""
+    if module.partition(".")[0] in _RUNNERS | _TASK_MODULES or module not in sys.modules:
+        return None
+    found = vars(sys.modules[module]).get(name)
+    if found is None and module == "builtins":
+        found = _UNNAMED_IN_BUILTINS.get(name)
+    if isinstance(found, type) and found.__module__ == module:
+        return found
+    return None
+
+
+class JudgeNames:
+    """Names any library function, so that it runs over there. Resolves only harmless classes."""
+
+    library_class = staticmethod(library_class)
+
+    def name_of(self, value: Any) -> tuple[str, str] | None:
+        if not issubclass(type(value), _IMPORTABLE):
+            return None
+        if id(value) in _HARMLESS_NAMES:
+            return _HARMLESS_NAMES[id(value)]
+        module = getattr(getattr(value, "__objclass__", value), "__module__", None)
+        if module not in sys.modules or module.partition(".")[0] in _RUNNERS | _TASK_MODULES:
+            return None
+        name = value.__qualname__
+        try:
+            return (module, name) if _look_up(module, name) is value else None
+        except AttributeError:
+            return None
+
+    def resolve(self, module: str, name: str) -> Any:
+        return _HARMLESS[module, name]
+
+
+class SolutionNames:
+    library_class = staticmethod(library_class)
+
+    def name_of(self, value: Any) -> tuple[str, str] | None:
+        return _HARMLESS_NAMES.get(id(value))
+
+    def resolve(self, module: str, name: str) -> Any:
+        return _HARMLESS.get((module, name)) or _look_up(module, name)
+
+
+def _look_up(module: str, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))

@@ -1,0 +1,95 @@
+"""Mutable plain values that both processes hold, and that must be kept alike."""
+
+import operator
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from larm.sandbox.bridge.plain import Kind, Parts
+
+# Every shared value is compared with its snapshot at every message. Past this many items, those
+# that no recent message has named stop being shared.
+_MAX_ITEMS = 50_000
+_ITEMS_PER_VALUE = 50
+_RECENT_MESSAGES = 8
+
+
+@dataclass(slots=True)
+class Entry:
+    number: int
+    value: Any
+    kind: Kind
+    snapshot: Parts
+    last_named: int
+    pinned: bool = False
+
+
+def _references(entry: Entry) -> int:
+    return sys.getrefcount(entry.value)
+
+
+class Shared:
+    def __init__(self, first_number: int) -> None:
+        self._next_number = first_number
+        self._by_number: dict[int, Entry] = {}
+        self._by_id: dict[int, Entry] = {}
+        self._clock = 0
+        self._table_only = _references(Entry(0, [], Kind("", list), [], 0))
+
+    def find(self, value: Any) -> Entry | None:
+        if entry := self._by_id.get(id(value)):
+            entry.last_named = self._clock
+        return entry
+
+    def get(self, number: int) -> Entry:
+        entry = self._by_number[number]
+        entry.last_named = self._clock
+        return entry
+
+    def add(self, value: Any, kind: Kind, number: int | None = None, pinned: bool = False) -> Entry:
+        if number is None:
+            number = self._next_number
+            self._next_number += 2  # One side numbers evenly and the other oddly.
+        entry = Entry(number, value, kind, [], self._clock, pinned)
+        self._by_number[number] = self._by_id[id(value)] = entry
+        return entry
+
+    def changed(self) -> list[Entry]:
+        """The values that differ from their snapshots, which are renewed."""
+        self._clock += 1
+        entries = []
+        for entry in self._by_number.values():
+            if entry.kind.contents and not _same(
+                now := entry.kind.contents(entry.value), entry.snapshot
+            ):
+                entry.snapshot = now
+                entries.append(entry)
+        return entries
+
+    def release_unused(self, idle: bool) -> list[int]:
+        """Stop sharing what this process no longer holds. `idle` means that no call is running."""
+        items = sum(len(entry.snapshot) + _ITEMS_PER_VALUE for entry in self._by_number.values())
+        too_old = self._clock - _RECENT_MESSAGES if idle and items > _MAX_ITEMS else -1
+        released = []
+        # Parents come before their children, so releasing a parent frees them in the same pass.
+        for number in list(self._by_number):
+            entry = self._by_number[number]
+            if not entry.pinned and (
+                _references(entry) <= self._table_only or entry.last_named < too_old
+            ):
+                self.release(number)
+                released.append(number)
+        return released
+
+    def release(self, number: int) -> None:
+        entry = self._by_number.pop(number)
+        del self._by_id[id(entry.value)]
+        entry.value, entry.snapshot = None, []
+
+
+def _same(now: Parts, before: Parts) -> bool:
+    if len(now) != len(before):
+        return False
+    if len(now) == 1 and type(now[0]) is bytes is type(before[0]):  # A buffer, copied each time.
+        return now == before
+    return all(map(operator.is_, now, before))

@@ -1,0 +1,1 @@
+"""The kernel's guards around a process that runs untrusted code."""

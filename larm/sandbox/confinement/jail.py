@@ -1,0 +1,110 @@
+"""All the guards together: chosen once per worker, entered by each process it forks."""
+
+import functools
+import math
+import os
+import platform
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from larm.sandbox.confinement import kernel, seccomp
+from larm.sandbox.confinement.landlock import Landlock
+from larm.sandbox.confinement.namespaces import Namespaces
+from larm.sandbox.confinement.paths import Paths
+from larm.sandbox.confinement.syscalls import NUMBERS
+from larm.sandbox.job import Limits
+
+_OPEN_FILES = 128
+# Libraries map far more than they use, so address space is only a backstop.
+_ADDRESS_SPACE_PER_MEMORY = 4
+
+
+class Unavailable(Exception):
+    """This machine cannot confine code."""
+
+
+def kernel_is_supported() -> bool:
+    return sys.platform == "linux" and platform.machine() in NUMBERS
+
+
+class Jail:
+    def __init__(self, isolation: str, paths: Paths, limits: Limits, spare_folder: Path) -> None:
+        self._limits = limits
+        self._linux = kernel_is_supported()
+        self._files: Landlock | Namespaces | None = None
+        if isolation != "none":
+            self._files = _file_guard(isolation, paths, spare_folder)
+            self._filter = seccomp.Filter(signals_scoped=self._files.signals_scoped)
+            self._quiet_chmod = _skipped_inside(paths.writable, os.chmod)
+            self._quiet_utime = _skipped_inside(paths.writable, os.utime)
+        if self._linux:
+            kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+
+    @property
+    def name(self) -> str:
+        return self._files.name if self._files else "none"
+
+    def enter(self, seconds: float) -> int | None:
+        """Confine this process. Returns the seccomp listener, if there is one."""
+        # The watchdog keeps the time. This limit is for when the watchdog has been killed.
+        _limit(resource.RLIMIT_CPU, math.ceil(seconds) + 2)
+        _limit(resource.RLIMIT_CORE, 0)
+        _limit(resource.RLIMIT_FSIZE, self._limits.disk_bytes)
+        _limit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+        if self._linux:
+            _limit(resource.RLIMIT_DATA, self._limits.memory_bytes)
+            _limit(resource.RLIMIT_AS, self._limits.memory_bytes * _ADDRESS_SPACE_PER_MEMORY)
+        if self._files:
+            self._files.enter()
+        if self._linux:
+            kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+        if not self._files:
+            return None
+        os.chmod, os.utime = self._quiet_chmod, self._quiet_utime
+        return self._filter.install()
+
+    def dismantle(self) -> None:
+        if isinstance(self._files, Namespaces):
+            self._files.unmount()
+
+
+def _file_guard(isolation: str, paths: Paths, spare_folder: Path) -> Landlock | Namespaces:
+    if not kernel_is_supported():
+        raise Unavailable(f"it needs Linux on x86_64 or aarch64, not {platform.platform()}")
+    guards: dict[str, Callable[[], Landlock | Namespaces]] = {
+        "landlock": lambda: Landlock(paths),
+        "namespaces": lambda: Namespaces(paths, spare_folder),
+    }
+    reasons = []
+    for name in guards if isolation == "auto" else [isolation]:
+        try:
+            return guards[name]()
+        except OSError as error:
+            reasons.append(f"no {name} ({error.strerror})")
+    raise Unavailable(" and ".join(reasons))
+
+
+def _limit(kind: int, value: int) -> None:
+    ceiling = resource.getrlimit(kind)[1]
+    if ceiling != resource.RLIM_INFINITY:
+        value = min(value, ceiling)
+    resource.setrlimit(kind, (value, value))
+
+
+def _skipped_inside(folder: Path, change: Callable[..., None]) -> Callable[..., None]:
+    """Landlock does not guard modes and times, so seccomp refuses to change them anywhere.
+
+    `shutil.copy` would then fail. In the scratch folder the change is skipped instead.
+    """
+
+    @functools.wraps(change)
+    def skip(path: Any, *arguments: Any, **options: Any) -> None:
+        os.stat(path)
+        if isinstance(path, int) or not Path(os.fsdecode(path)).resolve().is_relative_to(folder):
+            change(path, *arguments, **options)
+
+    return skip

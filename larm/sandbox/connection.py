@@ -1,0 +1,164 @@
+"""The trainer's end of one worker: starts it, hands it jobs, and cleans up after it."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from larm.common.config import SandboxConfig
+from larm.common.errors import SandboxError, UserError
+from larm.common.records import Status, Verdict
+from larm.sandbox import processes, scratch
+from larm.sandbox.confinement.paths import package_folders
+from larm.sandbox.job import Job, Limits, clip
+from larm.sandbox.report import MAX_REPORT_BYTES, read_verdict
+
+_BOOTSTRAP = """
+import json, sys
+settings = json.loads(sys.argv.pop())
+sys.path += [each for each in settings["packages"] if each not in sys.path]
+sys.path.insert(0, settings["home"])
+import larm
+del sys.path[0]
+from larm.sandbox.worker import main
+main(settings)
+"""
+_PATIENCE_SECONDS = 120
+
+
+class WorkerLost(Exception):
+    """The worker died or stopped answering. The job can be run again on another."""
+
+
+class Connection:
+    """A worker is a new interpreter with an environment of its own, never a fork of the trainer."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self._timeout = config.timeout
+        self._folder = Path(tempfile.mkdtemp(prefix="larm-sandbox-")).resolve()
+        work = self._folder / "work"
+        work.mkdir()
+        limits = Limits(config.memory_mb << 20, config.disk_mb << 20, config.processes)
+        settings = {
+            "home": str(Path(__file__).parents[2]),
+            "packages": package_folders(),
+            "folder": str(self._folder),
+            "isolation": config.isolation,
+            "limits": dataclasses.asdict(limits),
+        }
+        self._control, far_end = socket.socketpair()
+        self._control.settimeout(_PATIENCE_SECONDS)
+        self._replies = self._control.makefile("rb")
+        with far_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-B", "-P", "-s", "-c", _BOOTSTRAP, json.dumps(settings)],
+                stdin=far_end.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                env=_environment(work),
+                start_new_session=True,
+            )
+        try:
+            greeting = self._reply()
+        except (OSError, EOFError):
+            raise SandboxError(f"A sandbox worker could not start: {self.close()}") from None
+        if "unavailable" in greeting:
+            self.close()
+            raise cannot_confine(greeting["unavailable"])
+        self.isolation: str = greeting["isolation"]
+
+    def run(self, job: Job) -> Verdict:
+        seconds = self._timeout * job.time_scale
+        started = time.monotonic()
+        try:
+            report = self._exchange(job, seconds)
+            breach = self._reply()
+        except (OSError, EOFError) as error:
+            raise WorkerLost(str(error)) from error
+        if breach and breach[0] == Status.SANDBOX_ERROR:
+            raise WorkerLost(breach[1])
+        return read_verdict(report, breach, time.monotonic() - started, job.single_process)
+
+    def hang_up(self) -> None:
+        """Make the worker abandon its job and exit. Safe to call from any thread."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> str:
+        """End the worker and all that it started. Returns the end of its error output."""
+        self.hang_up()
+        self._replies.close()
+        self._control.close()
+        try:
+            _, errors = self._process.communicate(timeout=5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            _, errors = self._process.communicate()
+        if self._process.returncode != 0:
+            self._kill_orphans()
+        if self._folder.exists():
+            scratch.empty(self._folder)
+            self._folder.rmdir()
+        lines = errors.decode(errors="replace").strip().splitlines()
+        return clip(lines[-1]) if lines else f"exit status {self._process.returncode}"
+
+    def _exchange(self, job: Job, seconds: float) -> bytes:
+        line, far_end = socket.socketpair()
+        with line:
+            with far_end:
+                socket.send_fds(self._control, [repr(seconds).encode()], [far_end.fileno()])
+            line.settimeout(_PATIENCE_SECONDS + 20 * seconds)
+            report = bytearray()
+            # A judge that is killed resets the line. The worker's reply then says why.
+            with contextlib.suppress(ConnectionError):
+                line.sendall(json.dumps(vars(job)).encode())
+                line.shutdown(socket.SHUT_WR)
+                while len(report) < MAX_REPORT_BYTES and (chunk := line.recv(1 << 16)):
+                    report += chunk
+            return bytes(report)
+
+    def _reply(self) -> Any:
+        if not (line := self._replies.readline()):
+            raise EOFError("the worker exited")
+        return json.loads(line)
+
+    def _kill_orphans(self) -> None:
+        # Without the worker, no request to fork is granted, so one pass finds them all.
+        for orphan in processes.followers(self._process.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(orphan.pid, signal.SIGKILL)
+
+
+def cannot_confine(reason: str) -> UserError:
+    return UserError(
+        f"This machine cannot confine model-written code: {reason}.\n"
+        "To run it unconfined, with your own rights, set sandbox.isolation=none."
+    )
+
+
+def _environment(work: Path) -> dict[str, str]:
+    environment = {
+        "HOME": str(work),
+        "TMPDIR": str(work),
+        "PATH": os.path.dirname(sys.executable),
+        "LANG": "C.UTF-8",
+        "PYTHONUTF8": "1",
+        "PYTHONHASHSEED": "0",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "MALLOC_ARENA_MAX": "1",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "MKL_NUM_THREADS": "1",
+    }
+    # Some clusters' Pythons cannot start without it. The worker drops it once it is running.
+    if "LD_LIBRARY_PATH" in os.environ:
+        environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+    return environment

@@ -1,0 +1,37 @@
+"""What the sandbox is asked to do, and within which limits."""
+
+from dataclasses import dataclass, field
+
+MAX_MESSAGE_CHARS = 1000
+MAX_OUTPUT_CHARS = 2000
+
+
+@dataclass(frozen=True)
+class Job:
+    code: str
+    test: str = ""
+    """A pytest file."""
+    cases: list[tuple[str, str]] = field(default_factory=list)
+    """In place of `test`, for a program: each input with its expected output."""
+    entry_points: tuple[str, ...] = ()
+    """The names that the task asks for. Only these can stand in for a builtin or a module."""
+    classes: tuple[str, ...] | None = None
+    """The classes that the task asks for. None means: judge by the names in the tests."""
+    reference_imports: dict[str, str] = field(default_factory=dict)
+    """Names that the reference imports, with their dotted paths."""
+    single_process: bool = False
+    time_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory_bytes: int
+    disk_bytes: int
+    processes: int
+
+
+def clip(text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
+    """Keep both ends of a long text, and make it safe to encode."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [... clipped ...] {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,152 @@
+"""The judge's end of the bridge. It takes nothing from the other end on trust."""
+
+import builtins
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from larm.sandbox.bridge import mirrors, plain
+from larm.sandbox.bridge.channel import Channel
+from larm.sandbox.bridge.names import TEST_MODULE, JudgeNames
+from larm.sandbox.bridge.peer import Peer
+from larm.sandbox.judge.referee import Referee
+
+# With these, a returned object could decide a check as surely as with an operator.
+_PREDICATES = frozenset({"startswith", "endswith", "issubset", "issuperset", "isdisjoint"})
+_ATTRIBUTE_VERBS = frozenset({"method", "getattr", "setattr", "delattr"})
+_READABLE = frozenset({"__name__", "__qualname__", "__doc__"})
+# A format string can walk from any object to its globals.
+_FORMATTERS = frozenset({"format", "format_map"})
+_NOTHING: Any = object()
+
+
+class Link(Peer):
+    def __init__(self, descriptor: int, is_asked_name: Callable[[str], bool]) -> None:
+        super().__init__(Channel(descriptor), JudgeNames(), first_number=0)
+        self._is_asked_name = is_asked_name
+        self._folder = os.getcwd()
+        self._judging = False
+        self.referee = Referee(self._forward, self._is_asked)
+        self.codec.on_seen_again = self.referee.note_returned
+        self.last_result: Any = _NOTHING
+        self.verbs["input"] = lambda *prompt: builtins.input(*prompt)
+        self.verbs["stdin"] = lambda line, size: (sys.stdin.readline if line else sys.stdin.read)(
+            size
+        )
+
+    def request(self, verb: str, *arguments: Any) -> Any:
+        if not self._judging:
+            self.referee.note_call()
+        result = super().request(verb, *arguments)
+        if verb == "method" or arguments[1:2] == ("__call__",):
+            self.last_result = result
+        return result
+
+    def start_test(self) -> None:
+        self.referee.refusal, self.last_result = None, _NOTHING
+
+    def returned(self) -> list[Any]:
+        """What the test's last call into the solution returned, if it made one."""
+        return [] if self.last_result is _NOTHING else [self.last_result]
+
+    def operate(self, mirror: Any, name: str, arguments: tuple, keywords: dict) -> Any:
+        base = self._believed_base(mirror, name, arguments)
+        if base:
+            method = getattr(base, name, None)
+            return method(mirror, *arguments) if method else NotImplemented
+        if self.referee.governs(mirror, name):
+            return self.referee.operate(mirror, name, arguments)
+        result = super().operate(mirror, name, arguments, keywords)
+        if name in ("__exit__", "__aexit__") and isinstance(arguments[1], AssertionError):
+            return False if name == "__exit__" else _declined(result)
+        return result
+
+    def attribute(self, mirror: Any, name: str) -> Any:
+        if name in _PREDICATES and not self._is_asked(type(mirror)):
+            base, _ = plain.plain_base(type(mirror)) or (None, None)
+            if not hasattr(base, name):
+                self.referee.refuse(mirror, name)
+            return getattr(base, name).__get__(mirror)
+        return super().attribute(mirror, name)
+
+    def construct(self, cls: mirrors.MirrorClass, arguments: tuple, keywords: dict) -> Any:
+        result = super().construct(cls, arguments, keywords)
+        if self._is_asked(cls):
+            self.referee.note_built(result)
+        return result
+
+    def permit(self, verb: str, arguments: list[Any]) -> None:
+        """The solution may use what it was handed, but not reach through it to the tests."""
+        if verb in ("input", "stdin"):
+            return
+        target = arguments[0]
+        if not self.codec.owns(target) or (isinstance(target, type) and not _is_tests_own(target)):
+            raise TypeError("the solution may not use this object of the tests")
+        if verb in _ATTRIBUTE_VERBS and not _may_touch(target, verb, arguments[1]):
+            raise AttributeError(f"the solution may not use {arguments[1]!r} of the tests' objects")
+
+    def news(self) -> str | None:
+        try:
+            folder = os.getcwd()
+        except OSError:
+            return None
+        if folder == self._folder:
+            return None
+        self._folder = folder
+        return folder
+
+    def hear(self, news: Any) -> None:
+        if news:
+            printed, complained = news
+            sys.stdout.write(printed)
+            sys.stderr.write(complained)
+
+    def _forward(self, mirror: Any, name: str, arguments: tuple) -> Any:
+        self._judging, before = True, self._judging
+        try:
+            return super().operate(mirror, name, arguments, {})
+        finally:
+            self._judging = before
+
+    def _is_asked(self, cls: type) -> bool:
+        return any(
+            self._is_asked_name(each.__name__)
+            for each in cls.__mro__
+            if type(each) is mirrors.MirrorClass
+        )
+
+    def _believed_base(self, mirror: Any, name: str, arguments: tuple) -> type | None:
+        """For a subclass of plain data, the base whose operator is used in place of its own."""
+        base, _ = plain.plain_base(type(mirror)) or (None, None)
+        if base is None or name in mirrors.OTHER or self.referee.is_built(mirror):
+            return None
+        if self._is_asked(type(mirror)):
+            against_data = not all(map(mirrors.is_mirror, arguments))
+            return base if against_data and self.referee.governs(mirror, name) else None
+        return base
+
+
+async def _declined(answer: Any) -> bool:
+    await answer
+    return False
+
+
+def _is_tests_own(value: Any) -> bool:
+    owner = value if isinstance(value, type | types.FunctionType) else type(value)
+    return owner.__module__ == TEST_MODULE
+
+
+def _may_touch(target: Any, verb: str, name: Any) -> bool:
+    if type(name) is not str:
+        return False
+    cls = target if isinstance(target, type) else type(target)
+    if verb in ("setattr", "delattr") and isinstance(target, type):
+        return False
+    if mirrors.is_special(name):
+        own_fields = name == "__dict__" and _is_tests_own(target) and cls is not target
+        return verb == "getattr" and (name in _READABLE or own_fields)
+    if name in _FORMATTERS and issubclass(cls, str):
+        return False
+    return not name.startswith("_") or _is_tests_own(target)

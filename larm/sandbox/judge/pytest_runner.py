@@ -1,0 +1,115 @@
+"""Runs a module that is already in memory under real pytest. The tests never touch the disk."""
+
+import contextlib
+import io
+import os
+import sys
+import types
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, Protocol
+
+import pytest
+
+from larm.sandbox.bridge import mirrors
+from larm.sandbox.bridge.names import TEST_MODULE
+from larm.sandbox.judge.failures import TEST_FILE
+
+_UNUSED_PLUGINS = (
+    *("cacheprovider", "doctest", "faulthandler", "junitxml", "pastebin", "stepwise"),
+    *("setuponly", "setupplan", "unraisableexception", "threadexception"),
+)
+
+
+class Listener(Protocol):
+    def plan(self, names: list[str]) -> None: ...
+
+    def start(self) -> None: ...
+
+    def finish(self, index: int, error: BaseException | None) -> None: ...
+
+
+class NotPassed(Exception):
+    """A test that pytest does not count as passed, though it raised nothing."""
+
+
+def prepare(root: Path) -> None:
+    """Make the empty file that pytest collects, and run pytest once so that forks start warm."""
+    root.mkdir()
+    (root / TEST_FILE).touch()
+    (root / "pytest.ini").touch()
+    with contextlib.redirect_stdout(io.StringIO()):
+        pytest.main([*_options(root), "--collect-only", "--import-mode=importlib"])
+    sys.modules.pop(TEST_MODULE, None)
+
+
+def run(module: types.ModuleType, root: Path, listener: Listener) -> str:
+    """Returns what the tests printed."""
+    plugin = _Plugin(module, listener)
+    basetemp = os.path.join(os.environ["TMPDIR"], ".pytest")
+    with contextlib.redirect_stdout(io.StringIO()):
+        pytest.main([*_options(root), f"--basetemp={basetemp}"], plugins=[plugin])
+    if plugin.collection_error:
+        raise plugin.collection_error
+    return "".join(plugin.printed)
+
+
+def _options(root: Path) -> list[str]:
+    return [
+        str(root / TEST_FILE),
+        *("-c", str(root / "pytest.ini"), f"--confcutdir={root}", "--noconftest"),
+        *("--assert=plain", "--capture=sys", "--tb=no", "-qq", "--no-header", "--no-summary"),
+        *(f"-pno:{name}" for name in _UNUSED_PLUGINS),
+    ]
+
+
+class _Plugin:
+    def __init__(self, module: types.ModuleType, listener: Listener) -> None:
+        self._module = module
+        self._listener = listener
+        self._indices: dict[pytest.Item, int] = {}
+        self._error: BaseException | None = None
+        self.collection_error: BaseException | None = None
+        self.printed: list[str] = []
+
+    def pytest_pycollect_makemodule(self, module_path: Path, parent: Any) -> pytest.Module:
+        collector = pytest.Module.from_parent(parent, path=module_path)
+        collector.obj = self._module
+        # pytest reads a module's marks only when it imports the module itself.
+        marks = vars(self._module).get("pytestmark", [])
+        for mark in marks if isinstance(marks, list | tuple) else [marks]:
+            collector.add_marker(mark)
+        return collector
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, obj: object) -> list[Any] | None:
+        return [] if mirrors.is_mirror(obj) else None
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self.collection_error = NotPassed(f"collection failed: {report.longreprtext[-500:]}")
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._indices = {item: index for index, item in enumerate(session.items)}
+        self._listener.plan([item.nodeid.partition("::")[2] for item in session.items])
+
+    def pytest_runtest_logstart(self) -> None:
+        self._error = None
+        self._listener.start()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # Subtests report only here.
+        if not report.passed and self._error is None:
+            self._error = NotPassed(f"{report.outcome}: {report.longreprtext[-500:]}")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if self._error is None and not report.passed:
+            self._error = call.excinfo.value if call.excinfo else NotPassed(report.outcome)
+        if call.when == "teardown":
+            self.printed += [report.capstdout, report.capstderr]
+            self._listener.finish(self._indices[item], self._error)
+        return report

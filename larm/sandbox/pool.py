@@ -1,0 +1,131 @@
+"""The sandbox as its users see it: submit a job, get a verdict."""
+
+import hashlib
+import json
+import logging
+import os
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from larm.common.config import SandboxConfig
+from larm.common.errors import SandboxError
+from larm.common.records import Status, Verdict
+from larm.sandbox.connection import Connection, WorkerLost, cannot_confine
+from larm.sandbox.job import Job
+
+logger = logging.getLogger(__name__)
+
+_ATTEMPTS = 3
+_MAX_FAULTS_IN_A_ROW = 3
+_REMEMBERED_VERDICTS = 4096
+
+
+class Sandbox:
+    """A pool of workers, started on demand. Safe to use from several threads."""
+
+    def __init__(self, config: SandboxConfig | None = None) -> None:
+        self.config = config or SandboxConfig()
+        self.workers = self.config.workers or _cores_for_this_rank()
+        self._threads = ThreadPoolExecutor(self.workers, thread_name_prefix="larm-sandbox")
+        self._lock = threading.Lock()
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self._verdicts: OrderedDict[bytes, Future[Verdict]] = OrderedDict()
+        self._faults_in_a_row = 0
+        self._closed = False
+
+    def check(self) -> str:
+        """Raise now if nothing could be graded. Returns the kind of isolation in use."""
+        connection = self._take()
+        try:
+            verdict = connection.run(Job(code="", test="def test_nothing(): pass"))
+        except WorkerLost as error:
+            raise cannot_confine(f"{error} ({self._discard(connection)})") from None
+        self._put_back(connection)
+        if not verdict.passed:
+            raise SandboxError(f"The sandbox fails even an empty test: {verdict.detail}")
+        return connection.isolation
+
+    def submit(self, job: Job) -> Future[Verdict]:
+        """A job that was graded lately, or is being graded now, is not run again."""
+        key = hashlib.sha256(json.dumps(vars(job)).encode()).digest()
+        with self._lock:
+            future = self._verdicts.pop(key, None)
+            if future is None or _went_wrong(future):
+                future = self._threads.submit(self._grade, job)
+            self._verdicts[key] = future
+            if len(self._verdicts) > _REMEMBERED_VERDICTS:
+                self._verdicts.popitem(last=False)
+        return future
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for connection in (*self._busy, *self._idle):
+                connection.hang_up()
+        self._threads.shutdown(cancel_futures=True)
+        while self._idle:
+            self._idle.pop().close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _grade(self, job: Job) -> Verdict:
+        cause = ""
+        for attempt in range(_ATTEMPTS):
+            # What killed one worker may have killed the idle ones too.
+            connection = self._take(fresh=attempt > 0)
+            try:
+                verdict = connection.run(job)
+            except WorkerLost as error:
+                cause = f"{error} ({self._discard(connection)})"
+                if not self._closed:
+                    logger.warning("Replacing a sandbox worker: %s", cause)
+                continue
+            self._put_back(connection)
+            self._faults_in_a_row = 0
+            return verdict
+        self._faults_in_a_row += 1
+        if self._faults_in_a_row >= _MAX_FAULTS_IN_A_ROW:
+            raise SandboxError(f"The sandbox keeps failing: {cause}")
+        return Verdict(Status.SANDBOX_ERROR, detail=cause)
+
+    def _take(self, fresh: bool = False) -> Connection:
+        with self._lock:
+            if self._closed:
+                raise SandboxError("The sandbox has been closed.")
+            connection = self._idle.pop() if self._idle and not fresh else None
+        connection = connection or Connection(self.config)
+        with self._lock:
+            self._busy.add(connection)
+            if self._closed:
+                connection.hang_up()
+        return connection
+
+    def _put_back(self, connection: Connection) -> None:
+        with self._lock:
+            self._busy.remove(connection)
+            self._idle.append(connection)
+
+    def _discard(self, connection: Connection) -> str:
+        with self._lock:
+            self._busy.remove(connection)
+        return connection.close()
+
+
+def _went_wrong(future: Future[Verdict]) -> bool:
+    if not future.done():
+        return False
+    if future.cancelled() or future.exception():
+        return True
+    return future.result().status is Status.SANDBOX_ERROR
+
+
+def _cores_for_this_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))

@@ -1,0 +1,98 @@
+"""Runs a solution as a program: a fresh process for each input, with real pipes."""
+
+import atexit
+import contextlib
+import os
+import random
+import select
+import signal
+import sys
+import threading
+import traceback
+import types
+from typing import NoReturn
+
+MAX_PRINTED_BYTES = 16 << 20
+
+
+def run_program(code: types.CodeType, given: str, bridge: int) -> tuple[str, str]:
+    """Returns what it printed, and how it failed, if it did."""
+    stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        for target, source in enumerate((stdin[0], stdout[1], stderr[1])):
+            os.dup2(source, target)
+        for descriptor in (*stdin, *stdout, *stderr, bridge):
+            os.close(descriptor)
+        _be_program(code)
+    for descriptor in (stdin[0], stdout[1], stderr[1]):
+        os.close(descriptor)
+    printed, complained = _pump(given.encode(errors="replace"), stdin[1], stdout[0], stderr[0])
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if len(printed) + len(complained) > MAX_PRINTED_BYTES:
+        return "", f"printed more than {MAX_PRINTED_BYTES >> 20} MB"
+    if status < 0:
+        return "", f"ended by {signal.strsignal(-status)}"
+    if status > 0:
+        last_line = complained.decode(errors="replace").strip().rpartition("\n")[2]
+        return "", f"exit status {status}: {last_line}"
+    return printed.decode(errors="replace"), ""
+
+
+def _pump(given: bytes, stdin: int, stdout: int, stderr: int) -> tuple[bytearray, bytearray]:
+    outputs = {stdout: bytearray(), stderr: bytearray()}
+    readers, writers, unsent = [stdout, stderr], [stdin], memoryview(given)
+    os.set_blocking(stdin, False)
+    while readers and sum(map(len, outputs.values())) <= MAX_PRINTED_BYTES:
+        readable, writable, _ = select.select(readers, writers, [])
+        if writable:
+            try:
+                unsent = unsent[os.write(stdin, unsent) :]
+            except BrokenPipeError:
+                unsent = unsent[:0]
+            if not unsent:
+                os.close(writers.pop())
+        for descriptor in readable:
+            if chunk := os.read(descriptor, 1 << 16):
+                outputs[descriptor] += chunk
+            else:
+                readers.remove(descriptor)
+    for descriptor in (*writers, stdout, stderr):
+        os.close(descriptor)
+    return outputs[stdout], outputs[stderr]
+
+
+def _be_program(code: types.CodeType) -> NoReturn:
+    status = 1
+    try:
+        status = _run_as_main(code)
+        # What the interpreter does on its way out. Contest code relies on each of these.
+        for thread in threading.enumerate():
+            if thread is not threading.current_thread() and not thread.daemon:
+                thread.join()
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.__stdout__, sys.stderr):
+            with contextlib.suppress(ValueError):
+                if stream:
+                    stream.flush()
+    finally:
+        os._exit(status)
+
+
+def _run_as_main(code: types.CodeType) -> int:
+    # The inherited streams remember that their descriptors could seek.
+    sys.stdin = sys.__stdin__ = os.fdopen(0, closefd=False)  # type: ignore[misc]
+    sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)  # type: ignore[misc]
+    sys.argv = [code.co_filename]
+    atexit._clear()
+    random.seed(code.co_code)
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = code.co_filename
+    try:
+        exec(code, vars(module))
+    except SystemExit as request:
+        return 0 if request.code in (None, 0) else 1
+    except BaseException as error:
+        sys.stderr.write("".join(traceback.format_exception_only(error)))
+        return 1
+    return 0

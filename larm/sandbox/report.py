@@ -1,0 +1,71 @@
+"""The judge's report: a line per event, so that a job that is killed keeps what it had shown."""
+
+import json
+from typing import Any
+
+from larm.common.records import Outcome, Status, Verdict
+from larm.sandbox.bridge.channel import write_all
+from larm.sandbox.job import MAX_OUTPUT_CHARS, clip
+
+MAX_REPORT_BYTES = 16 << 20
+_NOT_REACHED = "did not finish"
+
+
+class Reporter:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def plan(self, names: list[str]) -> None:
+        """The tests that must pass. A later plan replaces an earlier one."""
+        self._write("plan", [clip(name) for name in names])
+
+    def outcome(self, index: int, failure: str | None) -> None:
+        self._write("outcome", [index, None if failure is None else clip(failure)])
+
+    def end(self, status: Status | None, detail: str, output: str) -> None:
+        """A status overrides what the outcomes say."""
+        self._write("end", [status, clip(detail), clip(output, MAX_OUTPUT_CHARS)])
+
+    def _write(self, event: str, content: Any) -> None:
+        write_all(self._descriptor, json.dumps([event, content]).encode() + b"\n")
+
+
+def read_verdict(
+    report: bytes, breach: list[str] | None, seconds: float, single_process: bool
+) -> Verdict:
+    names: list[str] = []
+    failures: dict[int, str | None] = {}
+    status: Status | None = Status.ERROR
+    detail, output = "the tests' process ended before its report did", ""
+    try:
+        for line in report.split(b"\n")[:-1]:
+            event, content = json.loads(line)
+            if event == "plan":
+                names = [clip(name) for name in content]
+            elif event == "outcome":
+                failures[content[0]] = content[1] and clip(content[1])
+            else:
+                status = content[0] and Status(content[0])
+                detail, output = clip(content[1]), clip(content[2], 2 * MAX_OUTPUT_CHARS)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        status, detail = Status.ERROR, "the tests' process wrote a broken report"
+    if breach:
+        status, detail = Status(breach[0]), breach[1]
+
+    messages = [failures.get(index, _NOT_REACHED) for index in range(len(names))]
+    outcomes = tuple(
+        Outcome(name, message is None, message or "")
+        for name, message in zip(names, messages, strict=True)
+    )
+    if status not in (Status.ERROR, Status.TIMEOUT, Status.MEMORY):
+        status, detail = _tally(outcomes)
+    return Verdict(status, outcomes, detail, output, seconds, single_process)
+
+
+def _tally(outcomes: tuple[Outcome, ...]) -> tuple[Status, str]:
+    if not outcomes:
+        return Status.ERROR, "no test was collected"
+    for outcome in outcomes:
+        if not outcome.passed:
+            return Status.FAILED, f"{outcome.name}: {outcome.message}"
+    return Status.PASSED, ""

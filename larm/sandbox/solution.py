@@ -1,0 +1,145 @@
+"""The solution's process. It is sent the code and then calls, and never sees a test."""
+
+import builtins
+import contextlib
+import io
+import linecache
+import os
+import random
+import sys
+import tempfile
+import traceback
+import types
+from typing import Any
+
+from larm.sandbox.bridge.channel import BridgeError, Channel
+from larm.sandbox.bridge.names import SolutionNames
+from larm.sandbox.bridge.peer import Peer
+from larm.sandbox.program import MAX_PRINTED_BYTES, run_program
+
+FILE = "solution.py"
+
+_OUTPUTS = (1, 2)
+
+
+def load(source: str) -> types.ModuleType:
+    module = sys.modules["solution"] = types.ModuleType("solution")
+    module.__file__ = os.path.abspath(FILE)
+    exec(_compile(source), vars(module))
+    return module
+
+
+def origins(module: types.ModuleType) -> dict[str, str]:
+    """The names that a star import would give, each with the module that it comes from."""
+    names = vars(module).get("__all__") or [name for name in vars(module) if name[0] != "_"]
+    return {name: _origin(getattr(module, name)) for name in names}
+
+
+def _origin(value: Any) -> str:
+    if isinstance(value, types.ModuleType):
+        return ""
+    return str(getattr(value, "__module__", "")).lstrip("_")
+
+
+def _compile(source: str) -> types.CodeType:
+    linecache.cache[FILE] = (len(source), None, source.splitlines(keepends=True), FILE)
+    return compile(source, FILE, "exec", dont_inherit=True)
+
+
+class _TestsInput(io.TextIOBase):
+    """Reads from whatever the tests have put in place of their own standard input."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+
+    def read(self, size: int | None = -1) -> Any:
+        return self._peer.request("stdin", False, size)
+
+    def readline(self, size: int | None = -1) -> Any:
+        return self._peer.request("stdin", True, size)
+
+
+class Host(Peer):
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(Channel(descriptor), SolutionNames(), first_number=1)
+        self._streams = (sys.stdout, sys.stderr)
+        self._stdin = _TestsInput(self)
+        self._builtin_input = builtins.input
+        self._loop: Any = None
+        self.verbs |= {
+            "load": self._load,
+            "global": lambda name: getattr(sys.modules["solution"], name),
+            "set_global": lambda name, value: setattr(sys.modules["solution"], name, value),
+            "delete_global": lambda name: delattr(sys.modules["solution"], name),
+            "await": self._await,
+            "compile": self._compile,
+            "run": lambda given: run_program(self._program, given, descriptor),
+        }
+
+    def news(self) -> list[str] | None:
+        for stream in self._streams:
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        printed = [_drain(descriptor) for descriptor in _OUTPUTS]
+        return printed if any(printed) else None
+
+    def hear(self, news: str | None) -> None:
+        if news:
+            os.chdir(news)
+
+    def describe(self, error: BaseException) -> str:
+        lines = [
+            f"{FILE} line {number}"
+            for frame, number in traceback.walk_tb(error.__traceback__)
+            if frame.f_code.co_filename == FILE
+        ]
+        return lines[-1] if lines else ""
+
+    def _load(self, source: str) -> tuple[tuple[str, str], ...]:
+        random.seed(source)
+        sys.stdin, builtins.input = self._stdin, self._input
+        return tuple(origins(load(source)).items())
+
+    def _compile(self, source: str) -> None:
+        self._program = _compile(source)
+
+    def _input(self, *prompt: object) -> str:
+        if sys.stdin is self._stdin:
+            return self.request("input", *prompt)
+        return self._builtin_input(*prompt)
+
+    def _await(self, coroutine: Any) -> Any:
+        import asyncio  # Slow to import, and rarely needed.
+
+        self._loop = self._loop or asyncio.new_event_loop()
+        return self._loop.run_until_complete(coroutine)
+
+
+def _drain(descriptor: int) -> str:
+    try:
+        size = os.lseek(descriptor, 0, os.SEEK_CUR)
+    except OSError:
+        return ""
+    if not size:
+        return ""
+    if size > MAX_PRINTED_BYTES:
+        raise BridgeError(f"the solution printed more than {MAX_PRINTED_BYTES >> 20} MB")
+    data = os.pread(descriptor, size, 0)
+    os.ftruncate(descriptor, 0)
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    return data.decode(errors="replace")
+
+
+def capture_output() -> None:
+    """Point standard output and error at unnamed files, which each message to the judge empties."""
+    for descriptor in _OUTPUTS:
+        if hasattr(os, "memfd_create"):
+            file = os.memfd_create("output")
+        else:
+            file, path = tempfile.mkstemp()
+            os.unlink(path)
+        os.dup2(file, descriptor)
+
+
+def main(bridge: int) -> None:
+    Host(bridge).serve()

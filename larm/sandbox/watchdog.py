@@ -1,0 +1,66 @@
+"""Holds a running job to its limits, from outside its processes."""
+
+import os
+import time
+from pathlib import Path
+
+from larm.common.records import Status
+from larm.sandbox import processes, scratch
+from larm.sandbox.confinement import seccomp
+from larm.sandbox.job import Limits
+
+TICK_SECONDS = 0.05
+# However busy the machine is, a job ends after this many times its limit.
+_MAX_SLOWDOWN = 20
+
+Breach = tuple[Status, str]
+
+
+class Watchdog:
+    """Charges time spent computing or sleeping, but not time spent waiting for a core."""
+
+    def __init__(self, leaders: list[int], seconds: float, limits: Limits, folder: Path) -> None:
+        self._leaders = leaders
+        self._seconds = seconds
+        self._limits = limits
+        self._folder = folder
+        self._started = self._last_look = time.monotonic()
+        self._charged = self._cpu_seconds = 0.0
+        self._alive_at_most = len(leaders)
+        self.may_have_forked = False
+
+    def answer_fork(self, listener: int) -> None:
+        self.may_have_forked = True
+        if self._alive_at_most >= self._limits.processes:
+            self._alive_at_most = sum(each.threads for each in self._processes())
+        allow = self._alive_at_most < self._limits.processes
+        self._alive_at_most += allow
+        seccomp.answer(listener, allow=allow)
+
+    def check(self) -> Breach | None:
+        """The limit that the job has broken, if any."""
+        now = time.monotonic()
+        if now - self._last_look < TICK_SECONDS:
+            return None
+        running = self._processes()
+        cpu_seconds = sum(each.cpu_seconds for each in running)
+        asleep = not any(each.wants_cpu() for each in running)
+        self._charged += max(cpu_seconds - self._cpu_seconds, (now - self._last_look) * asleep)
+        self._cpu_seconds, self._last_look = cpu_seconds, now
+
+        limits = self._limits
+        if self._charged > self._seconds or now - self._started > self._seconds * _MAX_SLOWDOWN:
+            return Status.TIMEOUT, f"ran past the time limit of {self._seconds:g} s"
+        if sum(each.resident_bytes for each in running) > limits.memory_bytes:
+            return Status.MEMORY, f"used more than {limits.memory_bytes >> 20} MB of memory"
+        unlinked = sum(each.unlinked_bytes() for each in running)
+        if unlinked + scratch.bytes_used(self._folder) > limits.disk_bytes:
+            return Status.ERROR, f"wrote too many files, or over {limits.disk_bytes >> 20} MB"
+        if sum(each.threads for each in running) > 2 * limits.processes:
+            return Status.ERROR, f"started more than {limits.processes} processes and threads"
+        return None
+
+    def _processes(self) -> list[processes.Process]:
+        if self.may_have_forked:
+            return processes.followers(os.getpid())
+        return processes.read(self._leaders)

@@ -1,0 +1,187 @@
+"""A warm process that forks a judge and a solution process for each job, and watches them.
+
+A job arrives as a socket, which the worker hands to the judge unread. Tests and verdicts thus never
+pass through the memory that solution processes inherit.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from larm.common.records import Status
+from larm.sandbox import scratch, solution
+from larm.sandbox.confinement.jail import Jail, Unavailable
+from larm.sandbox.confinement.paths import python_paths
+from larm.sandbox.job import Limits
+from larm.sandbox.judge import pytest_runner, session
+from larm.sandbox.watchdog import TICK_SECONDS, Breach, Watchdog
+
+_PRELOADED = (
+    *("array", "bisect", "cmath", "collections", "copy", "csv", "functools", "heapq", "itertools"),
+    *("math", "operator", "queue", "re", "statistics", "string", "typing", "unittest"),
+)
+_CONFINED = b"confined"
+_DONE = b"."
+# A worker inherits none and opens about a dozen.
+_ABOVE_ALL_DESCRIPTORS = 256
+
+
+class Worker:
+    def __init__(self, control: socket.socket, folder: Path, isolation: str, limits: Limits):
+        self._control = control
+        self._limits = limits
+        self._work = folder / "work"
+        self._pytest_root = folder / "pytest"
+        os.chdir(self._work)
+        for name in _PRELOADED:
+            importlib.import_module(name)
+        pytest_runner.prepare(self._pytest_root)
+        paths = python_paths(writable=self._work, also_readable=self._pytest_root)
+        self.jail = Jail(isolation, paths, limits, spare_folder=folder / "root")
+        # A collection in a child would write to, and so copy, every page that it inherited.
+        gc.collect()
+        gc.freeze()
+
+    def serve(self) -> None:
+        while True:
+            request, descriptors, _, _ = socket.recv_fds(self._control, 256, 1)
+            if not request:
+                return
+            breach = self._run(descriptors[0], seconds=float(request))
+            scratch.empty(self._work)
+            _reply(self._control, breach)
+
+    def _run(self, job: int, seconds: float) -> Breach | None:
+        bridge = [end.detach() for end in socket.socketpair()]
+        children: dict[int, socket.socket] = {}
+        listeners: list[int] = []
+        try:
+            self._fork(children, seconds, [bridge[0]], solution.main, solution.capture_output)
+            self._fork(children, seconds, [bridge[1], job], self._judge)
+            for descriptor in (*bridge, job):
+                os.close(descriptor)
+            for line in children.values():
+                report, descriptors, _, _ = socket.recv_fds(line, len(_CONFINED), 1)
+                listeners += descriptors
+                if report != _CONFINED:
+                    reason = (report + line.recv(4096)).decode(errors="replace")
+                    return Status.SANDBOX_ERROR, f"a process could not be confined: {reason}"
+            watchdog = Watchdog(list(children), seconds, self._limits, self._work)
+            watchdog.may_have_forked = not listeners
+            *_, judge_line = children.values()
+            return self._watch(watchdog, judge_line.fileno(), listeners)
+        finally:
+            _kill(list(children))
+            for line in children.values():
+                line.close()
+            for listener in listeners:
+                os.close(listener)
+
+    def _judge(self, bridge: int, job: int) -> None:
+        session.main(bridge, job, self._pytest_root)
+
+    def _fork(
+        self,
+        children: dict[int, socket.socket],
+        seconds: float,
+        keep: list[int],
+        main: Callable[..., None],
+        set_up: Callable[[], None] | None = None,
+    ) -> None:
+        line, child_line = socket.socketpair()
+        pid = os.fork()
+        if pid == 0:
+            self._be_child(child_line, seconds, keep, main, set_up)
+        child_line.close()
+        children[pid] = line
+        with contextlib.suppress(OSError):  # The child does this too; either may come first.
+            os.setpgid(pid, pid)
+
+    def _be_child(
+        self,
+        line: socket.socket,
+        seconds: float,
+        keep: list[int],
+        main: Callable[..., None],
+        set_up: Callable[[], None] | None,
+    ) -> NoReturn:
+        try:
+            try:
+                os.setpgid(0, 0)
+                os.dup2(1, 2)
+                if set_up:
+                    set_up()
+                listener = self.jail.enter(seconds)
+                socket.send_fds(line, [_CONFINED], [] if listener is None else [listener])
+            except Exception as error:
+                line.sendall(str(error).encode())
+                raise
+            _close_all_but([*keep, line.fileno()])
+            main(*keep)
+            line.sendall(_DONE)
+        finally:
+            os._exit(0)
+
+    def _watch(self, watchdog: Watchdog, judge_line: int, listeners: list[int]) -> Breach | None:
+        poll = select.poll()
+        for descriptor in (judge_line, self._control.fileno(), *listeners):
+            poll.register(descriptor, select.POLLIN)
+        while True:
+            for descriptor, events in poll.poll(TICK_SECONDS * 1000):
+                if descriptor not in listeners:  # The judge is done, or the trainer is gone.
+                    return None
+                if events & select.POLLIN:
+                    watchdog.answer_fork(descriptor)
+                else:
+                    poll.unregister(descriptor)
+            if breach := watchdog.check():
+                return breach
+
+
+def _close_all_but(keep: list[int]) -> None:
+    first = 3
+    for descriptor in sorted(keep):
+        os.closerange(first, descriptor)
+        first = descriptor + 1
+    os.closerange(first, _ABOVE_ALL_DESCRIPTORS)
+
+
+def _kill(leaders: list[int]) -> None:
+    for leader in leaders:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
+    for leader in leaders:
+        with contextlib.suppress(ChildProcessError):
+            while True:  # Orphans become the worker's children, so this waits for them too.
+                os.waitpid(-leader, 0)
+
+
+def _reply(control: socket.socket, message: Any) -> None:
+    control.sendall(json.dumps(message).encode() + b"\n")
+
+
+def main(settings: dict[str, Any]) -> None:
+    folder = Path(settings["folder"])
+    control = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.environ.pop("LD_LIBRARY_PATH", None)
+    try:
+        worker = Worker(control, folder, settings["isolation"], Limits(**settings["limits"]))
+    except Unavailable as reason:
+        _reply(control, {"unavailable": str(reason)})
+        return
+    with contextlib.suppress(ConnectionError):
+        _reply(control, {"isolation": worker.jail.name})
+        worker.serve()
+    # The trainer may have been killed, and then nobody else removes the folder.
+    worker.jail.dismantle()
+    scratch.empty(folder)
+    folder.rmdir()
