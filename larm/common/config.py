@@ -186,7 +186,7 @@ class RlConfig(Section):
     """Weight of the entropy bonus."""
     critic: Literal["head", "lstm", "separate"] = "head"
     """PPO: a head or an LSTM on the policy's hidden states, or a model of its own."""
-    critic_learning_rate: Positive = 1e-3
+    critic_learning_rate: Positive = 3e-3
     """PPO: of the value head or LSTM. A separate trunk uses `rl.learning_rate`."""
     critic_warmup_steps: CountOrZero = 0
     """PPO: the first steps train only the critic."""

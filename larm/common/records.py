@@ -50,6 +50,8 @@ class Completion:
     """Of each token, under the distribution it was drawn from (after temperature)."""
     text: str
     stop_reason: StopReason
+    values: tuple[float, ...] = ()
+    """The critic's estimate before each token, where there is a critic."""
 
 
 class Status(StrEnum):

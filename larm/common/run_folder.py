@@ -16,15 +16,15 @@ from larm.common.text_files import read_versioned, replacing, write_json, write_
 
 FORMAT_VERSION = 1
 
-# These change how a run goes about its work, but not what it computes.
-_FREE_KEYS = frozenset(
-    """output_dir imports sandbox.workers sandbox.isolation rl.steps rl.save_every
-    rl.keep_checkpoints rl.validate_every rl.activation_checkpointing sft.max_steps sft.save_steps
-    sft.save_total_limit sft.report_to""".split()
-)
-_SECTIONS_USED = {
-    "sft": ("model", "seed", "precision", "data", "lora", "sft"),
-    "rl": ("model", "seed", "precision", "data", "sampling", "sandbox", "lora", "rl"),
+# Settings, and whole sections, that may change when a run is continued: they do not alter its steps.
+_FREE = {"output_dir", "imports", "device", "sandbox.workers", "sandbox.isolation"}
+_IGNORED = {
+    "quickstart": _FREE,
+    "sft": _FREE
+    | {"sampling", "rl", "eval", "sft.max_steps", "sft.save_steps", "sft.save_total_limit"},
+    "rl": _FREE
+    | {"sft", "eval", "rl.steps", "rl.save_every", "rl.keep_checkpoints", "rl.validate_every"}
+    | {"rl.activation_checkpointing"},
 }
 _LOCK = ".lock"
 
@@ -112,15 +112,16 @@ class RunFolder:
             return
         state = read_versioned(self._state, FORMAT_VERSION)
         self.finished_steps = state["finished_steps"]
-        resumable = self._command in _SECTIONS_USED
         finished = self.finished_steps is not None
-        if state["command"] != self._command or (finished and not resumable):
+        if state["command"] != self._command or (finished and self._command in ("data", "eval")):
             raise UserError(
                 f"{self.path} already holds the output of `larm {state['command']}`. "
                 "Choose another output_dir."
             )
-        has_progress = finished or any(self.checkpoints.glob("[!.]*"))
-        if resumable and has_progress and (changes := self._changed_settings()):
+        has_progress = (
+            finished or any(self.checkpoints.glob("[!.]*")) or any(self.path.glob("*/run.json"))
+        )
+        if has_progress and (changes := self._changed_settings()):
             raise UserError(
                 f"{self.path} already holds a run with other settings: {'; '.join(changes)}.\n"
                 "Restore them to continue it, or choose another output_dir."
@@ -129,11 +130,11 @@ class RunFolder:
     def _changed_settings(self) -> list[str]:
         stored = validate(Config, read_yaml(self.path / "config.yaml"))
         before, now = (dict(flatten(each.model_dump())) for each in (stored, self._config))
+        ignored = _IGNORED[self._command]
         return [
             f"{key} was {before.get(key)}, not {now.get(key)}"
-            for key in sorted((before.keys() | now.keys()) - _FREE_KEYS)
-            if key.partition(".")[0] in _SECTIONS_USED[self._command]
-            and before.get(key) != now.get(key)
+            for key in sorted(before.keys() | now.keys())
+            if before.get(key) != now.get(key) and not {key, key.partition(".")[0]} & ignored
         ]
 
     def _write_state(self, finished_steps: int | None) -> None:

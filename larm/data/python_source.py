@@ -1,6 +1,7 @@
 """Reads Python source without running it."""
 
 import ast
+import builtins
 import re
 import warnings
 from collections.abc import Iterator
@@ -42,6 +43,17 @@ def imports(nodes: list[ast.stmt]) -> Iterator[tuple[str, str]]:
         elif isinstance(node, ast.ImportFrom) and node.module:
             for alias in node.names:
                 yield alias.asname or alias.name, f"{node.module}.{alias.name}"
+
+
+def undefined_calls(source: str) -> list[str]:
+    """The functions that the source calls, but neither defines nor imports."""
+    nodes = [node for statement in statements(source) for node in ast.walk(statement)]
+    bound = {*dir(builtins), *dict(imports([node for node in nodes if isinstance(node, ast.stmt)]))}
+    bound |= {node.name for node in nodes if isinstance(node, Definition)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    called = [n.func.id for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)]
+    return [name for name in dict.fromkeys(called) if name not in bound]
 
 
 def hollowed(source: str) -> str:

@@ -21,6 +21,8 @@ class Job:
     """Names that the reference imports, with their dotted paths."""
     single_process: bool = False
     time_scale: float = 1.0
+    fail_fast: bool = False
+    """Stop a program at its first wrong case, where only pass or fail matters."""
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,8 @@ def _python_blocks(text: str) -> Iterator[_Block]:
             if _ends_inside_string(code):
                 whole = next((each for each in candidates if python_source.parse(each[0])), None)
                 (code, end), closed = whole or candidates[0], whole is not None
-            yield _Block(tag, code, closed)
+            # While a reply is being written, backticks after code may be the start of a string.
+            yield _Block(tag, code, closed and text[end.start() - 1] == "\n")
         position = end.end()
 
 

@@ -16,12 +16,12 @@ _CASES_PER_TIME_LIMIT = 20
 _MAX_TIME_SCALE = 10
 
 _CALL_TESTS = """\
-import json
 import math
+from math import inf, nan
 
 import solution
 
-CASES = json.loads({cases!r})
+CASES = {cases}
 
 
 def plain(value):
@@ -44,7 +44,7 @@ def check(arguments, accepted):
     owner = solution.Solution() if hasattr(solution, "Solution") else solution
     actual = plain(getattr(owner, {name!r})(*arguments))
     expected = accepted[0]
-    assert any(same(actual, each) for each in accepted), f"expected {{expected!r}}"
+    assert any(same(actual, plain(each)) for each in accepted), f"expected {{expected!r}}"
 """
 
 
@@ -75,11 +75,11 @@ def from_program_cases(inputs: list[Any], outputs: list[Any]) -> str:
 def from_calls(name: str, arguments: list[Any], accepted: list[list[Any]]) -> str:
     """Tests that call `name`, or `Solution().name`, and compare with JSON values."""
     cases = [
-        [each if isinstance(each, list) else [each], answers]
+        [list(each) if isinstance(each, list | tuple) else [each], answers]
         for each, answers in zip(arguments, accepted, strict=True)
     ]
     tests = [f"def test_{n + 1}():\n    check(*CASES[{n}])\n" for n in range(len(cases))]
-    return "\n\n".join([_CALL_TESTS.format(cases=json.dumps(cases), name=name), *tests])
+    return "\n\n".join([_CALL_TESTS.format(cases=repr(cases), name=name), *tests])
 
 
 def program_cases(test: str) -> list[tuple[str, str]]:
@@ -93,6 +93,19 @@ def program_cases(test: str) -> list[tuple[str, str]]:
 
 def time_scale(cases: int) -> float:
     return min(max(1.0, cases / _CASES_PER_TIME_LIMIT), _MAX_TIME_SCALE)
+
+
+def script_time_scale(script: str) -> float:
+    """EvalPlus packs up to a thousand cases into one list, some of them heavy."""
+    return _MAX_TIME_SCALE if "in enumerate(" in script and "inputs = [" in script else 1.0
+
+
+def as_lines(value: Any) -> list[str]:
+    """A list of statements, which a CSV file holds as text."""
+    if isinstance(value, str):
+        listed = as_literal(value) if value.lstrip().startswith("[") else None
+        value = listed if isinstance(listed, list) else [value]
+    return [str(line).replace("\r\n", "\n") for line in value] if isinstance(value, list) else []
 
 
 def as_literal(text: str) -> Any:

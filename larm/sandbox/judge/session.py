@@ -129,6 +129,8 @@ class Session:
             self._reporter.outcome(
                 index, f"{complaint}\ninput: {failures.brief(given)}" if complaint else None
             )
+            if complaint and self._job.fail_fast:
+                return
 
     def _explain(self, error: BaseException) -> str:
         return failures.explain(error, self._job.test, self._link)

@@ -47,9 +47,10 @@ def star_import(
 ) -> dict[str, Any]:
     """`origins` has the solution's public names, each with the module it claims to have it from."""
     names = {}
-    for name in sorted(set(_names_used(tests)) & origins.keys()):
-        if name in job.entry_points:
-            names[name] = getattr(solution, name)
+    for name in sorted(set(_names_used(tests)) & {*origins, *job.entry_points}):
+        if name in job.entry_points:  # Even one that starts with an underscore.
+            with contextlib.suppress(AttributeError):
+                names[name] = getattr(solution, name)
         elif path := _library_path(name, origins[name], job):
             with contextlib.suppress(ImportError, AttributeError):
                 names[name] = _import(path)

@@ -1,0 +1,1 @@
+"""Long measurements. Run each as `python -m benchmarks.<name>` from the checkout."""

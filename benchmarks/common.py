@@ -1,0 +1,46 @@
+"""The real data, and the baseline that larm's judge is compared with."""
+
+import os
+from pathlib import Path
+
+from larm.common.config import DataConfig
+from larm.common.records import Task
+from larm.data.builders.kodcode_builder import KodCodeBuilder
+from larm.data.preparation import fixed_sample
+from larm.sandbox.job import Job
+
+DATA = Path(os.environ.get("LARM_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+KODCODE = DATA / "kodcode" / "light-rl-512.parquet"
+
+_RUN_PYTEST = """
+import pathlib, subprocess, sys
+
+def run(folder, code, test):
+    folder = pathlib.Path(folder)
+    folder.mkdir()
+    (folder / "solution.py").write_text(code)
+    (folder / "test_solution.py").write_text("from solution import *\\n" + test)
+    options = ["-q", "-c", "/dev/null", "--confcutdir=.", "--rootdir=.", "-p", "no:cacheprovider"]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, "test_solution.py"],
+        cwd=folder, capture_output=True, text=True,
+    )
+    summary = result.stdout.strip().rpartition("\\n")[2]
+    assert result.returncode == 0 and "skipped" not in summary and "xfailed" not in summary, summary
+"""
+
+
+def plain_pytest_job(*cases: tuple[str, str]) -> Job:
+    """One `python -m pytest` for each (code, test), as KodCode's own harness runs them.
+
+    The job is only a confined place to start pytest from: untrusted code runs nowhere else.
+    """
+    tests = [
+        f"def test_{n}(): run('{n}', {code!r}, {test!r})" for n, (code, test) in enumerate(cases)
+    ]
+    return Job(code="", test="\n".join([_RUN_PYTEST, *tests]), time_scale=len(cases))
+
+
+def kodcode_tasks(count: int | None = None) -> list[Task]:
+    config = DataConfig(source=str(KODCODE), train_ratio=1, valid_ratio=0, test_ratio=0)
+    return fixed_sample(KodCodeBuilder(config).build_tasks("rl")["train"], count)

@@ -1,0 +1,3 @@
+from larm.cli import main
+
+main()

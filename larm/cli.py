@@ -1,0 +1,144 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from larm import __version__
+from larm.common import logging
+from larm.common.errors import LarmError
+
+if TYPE_CHECKING:
+    from larm.common.config import Config
+
+app = typer.Typer(
+    help="Train language models to write code that passes tests.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG.yaml] [KEY=VALUE ...]", help="See docs/config.md.", show_default=False
+    ),
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"larm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None: ...
+
+
+@app.command()
+def quickstart(settings: Settings = None) -> None:
+    """Evaluate a small model, train it with SFT and PPO, and evaluate it again."""
+    config = _configure("quickstart", settings, recipe="configs/quickstart.yaml")
+    from larm.training.quickstart import quickstart
+
+    quickstart(config)
+
+
+@app.command()
+def data(settings: Settings = None) -> None:
+    """Build, verify and split a data set."""
+    config = _configure("data", settings)
+    from larm.data.building import build_data
+
+    build_data(config)
+
+
+@app.command()
+def sft(settings: Settings = None) -> None:
+    """Fine-tune on reference solutions."""
+    config = _configure("sft", settings)
+    from larm.training.sft import train_sft
+
+    train_sft(config)
+
+
+@app.command()
+def rl(settings: Settings = None) -> None:
+    """Train with PPO, GRPO or RLOO on the tests' verdicts."""
+    config = _configure("rl", settings)
+    from larm.training.rl import train_rl
+
+    train_rl(config)
+
+
+@app.command("eval")
+def evaluate(settings: Settings = None) -> None:
+    """Measure pass@k of a model or a checkpoint."""
+    config = _configure("eval", settings)
+    from larm.evaluation.runner import evaluate
+
+    evaluate(config)
+
+
+@app.command()
+def grade(
+    tasks: Annotated[Path, typer.Argument(help="Tasks in any supported layout.")],
+    samples: Annotated[Path, typer.Argument(help="Lines of task_id and completion.")],
+    out: Annotated[Path, typer.Option(help="Gets one verdict line for each sample.")],
+    settings: Settings = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="One for each core by default.")
+    ] = None,
+) -> None:
+    """Grade solutions against their tasks' tests."""
+    config = _configure(
+        "grade", [*(settings or []), *([f"sandbox.workers={workers}"] if workers else [])]
+    )
+    from larm.data.grading import grade_files
+
+    grade_files(tasks, samples, out, config)
+
+
+@app.command()
+def doctor(settings: Settings = None) -> None:
+    """Report the hardware, and try each of the sandbox's guards."""
+    config = _configure("doctor", settings)
+    from larm.doctor import examine
+
+    raise typer.Exit(0 if examine(config) else 1)
+
+
+def _configure(role: str, settings: list[str] | None, recipe: str | None = None) -> "Config":
+    from larm.common.config_loading import load_config
+    from larm.common.registry import import_modules
+
+    logging.configure(role)
+    config = load_config(settings or [], recipe)
+    import_modules(config.imports)
+    if role not in ("grade", "doctor"):
+        from larm.data.builders.detection import check_source
+
+        check_source(config.data)  # Now, because importing torch takes seconds.
+    return config
+
+
+def main() -> None:
+    try:
+        app(prog_name="larm")
+    except LarmError as error:
+        logging.logger.error("%s", error)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        logging.logger.error("%s", error, exc_info=error.errno is None)
+        sys.exit(1)
+    except Exception:
+        logging.logger.exception("Unexpected failure")
+        sys.exit(1)

@@ -1,0 +1,90 @@
+"""The class that every builder derives from, a user's own included."""
+
+import contextlib
+import inspect
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from larm.common.config import RATIO_KEYS, SPLITS, DataConfig
+from larm.common.config_loading import find_config, read_yaml, shipped_roots, validate
+from larm.common.errors import UserError
+from larm.common.records import Task
+from larm.data import task_rows
+
+if TYPE_CHECKING:
+    from datasets import DatasetDict
+
+
+class BaseDatasetBuilder(ABC):
+    DATASET_CONFIG_DICT: ClassVar[dict[str, str]] = {}
+    """Its `default` names a YAML file of `data.*` settings."""
+    CACHE_PATH: ClassVar[str | None] = None
+    """A folder for the verification cache, in place of the usual one."""
+
+    def __init__(self, config: DataConfig | None = None) -> None:
+        self.config = self.resolve_config(config)
+
+    @classmethod
+    def resolve_config(cls, config: DataConfig | None) -> DataConfig:
+        """The builder's defaults, under whatever the user set."""
+        settings = {}
+        if name := cls.DATASET_CONFIG_DICT.get("default"):
+            folders = [*shipped_roots(), *_folders_above(cls), Path()]
+            settings = read_yaml(find_config(name, *folders))
+        chosen = config.model_dump(exclude_unset=True) if config else {}
+        if RATIO_KEYS & chosen.keys():
+            settings["official_splits"] = False
+        return validate(DataConfig, settings | chosen, prefix="data.")
+
+    def build(self, mode: str) -> "DatasetDict":
+        """The `train`, `valid` and `test` splits, in `sft` or `rl` form."""
+        if mode not in ("sft", "rl"):
+            raise ValueError(f"mode must be 'sft' or 'rl', not {mode!r}")
+        with _global_random_state(self.config.split_seed):
+            return self._build_sft_datasets() if mode == "sft" else self._build_rl_datasets()
+
+    def build_tasks(self, mode: str) -> dict[str, list[Task]]:
+        datasets = self.build(mode)
+        if missing := [split for split in SPLITS if split not in datasets]:
+            raise UserError(f"{type(self).__name__} built no {missing[0]} split.")
+        return {split: [*map(task_rows.from_row, datasets[split])] for split in SPLITS}
+
+    @abstractmethod
+    def _build_sft_datasets(self) -> "DatasetDict": ...
+
+    @abstractmethod
+    def _build_rl_datasets(self) -> "DatasetDict": ...
+
+    @abstractmethod
+    def get_env_cls(self) -> Any: ...
+
+    @abstractmethod
+    def get_generation_manager_cls(self) -> Any: ...
+
+
+def _folders_above(cls: type) -> list[Path]:
+    try:
+        return list(Path(inspect.getfile(cls)).parents)
+    except (TypeError, OSError):  # Defined in a notebook.
+        return []
+
+
+@contextlib.contextmanager
+def _global_random_state(seed: int) -> Iterator[None]:
+    """`train_test_split(shuffle=True)` draws from numpy's global state.
+
+    Left alone, a builder that uses it would train on one split and be tested on another.
+    """
+    import numpy
+
+    before = random.getstate(), numpy.random.get_state()
+    random.seed(seed)
+    numpy.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        numpy.random.set_state(before[1])

@@ -1,0 +1,68 @@
+"""Reads what `larm data` wrote: a whole folder with its splits, or one of its files."""
+
+from pathlib import Path
+
+from larm.common.config import SPLITS
+from larm.common.errors import UserError
+from larm.common.records import Task
+from larm.common.text_files import read_versioned
+from larm.data import task_rows
+from larm.data.builders.table_builder import TableBuilder
+from larm.data.tables import Row, read_rows
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+def is_built_folder(path: Path) -> bool:
+    return (path / MANIFEST).is_file() and any(path.glob("*.parquet"))
+
+
+class BuiltFolder(TableBuilder):
+    GRADING_COLUMNS = (("task_id",), ("test",), ("test_info",), ("single_process",))
+    QUESTION_COLUMNS = ("prompt",)
+
+    def to_task(self, row: Row, task_id: str) -> Task:
+        return task_rows.from_row(row.values)
+
+    def is_verified(self) -> bool:
+        folder = self.source().path
+        return (
+            is_built_folder(folder)
+            and read_versioned(folder / MANIFEST, FORMAT_VERSION)["verified"]
+        )
+
+    def _split_tasks(self, mode: str) -> dict[str, list[Task]]:
+        folder = self.source().path
+        if not is_built_folder(folder):
+            return super()._split_tasks(mode)
+        self._check_nothing_is_rebuilt(
+            read_versioned(folder / MANIFEST, FORMAT_VERSION)["settings"]
+        )
+        splits: dict[str, list[Task]] = {split: [] for split in SPLITS}
+        for split, tasks in splits.items():
+            for row in read_rows(folder / f"{split}.parquet"):
+                task = self.to_task(row, "")
+                if reason := self.reason_to_leave_out(row, task):
+                    self.dropped.append((task.task_id, reason))
+                else:
+                    tasks.append(task)
+        return splits
+
+    def _check_nothing_is_rebuilt(self, built_with: dict[str, object]) -> None:
+        fixed = (
+            "train_ratio",
+            "valid_ratio",
+            "test_ratio",
+            "split_seed",
+            "subsets",
+            "styles",
+            "target",
+        )
+        for key in fixed:
+            value = getattr(self.config, key)
+            if value not in (built_with.get(key), type(self.config).model_fields[key].default):
+                raise UserError(
+                    f"{self.config.source} was built with data.{key}={built_with.get(key)}. "
+                    "To change that, run `larm data` again on the original source."
+                )

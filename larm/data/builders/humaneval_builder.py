@@ -1,0 +1,59 @@
+"""HumanEval and HumanEval+."""
+
+from typing import ClassVar
+
+from larm.common.records import Signature, Task
+from larm.common.registry import registry
+from larm.data import prompts, python_source
+from larm.data.builders.table_builder import TableBuilder, Unusable
+from larm.data.envs import formats
+from larm.data.tables import Row
+
+# The tests may call the prompt's helpers. They get the task's own, never the reply's.
+_TEST = """{given}
+
+from solution import {name}
+
+{test}
+
+
+def test_check():
+    check({name})
+"""
+
+
+@registry.register_builder("humaneval")
+class HumanEvalBuilder(TableBuilder):
+    DATASET_CONFIG_DICT: ClassVar = {"default": "configs/datasets/humaneval/default.yaml"}
+    GRADING_COLUMNS = (
+        ("task_id",),
+        ("prompt",),
+        ("entry_point",),
+        ("test",),
+        ("canonical_solution",),
+    )
+    QUESTION_COLUMNS = ("prompt",)
+    LINEAGE = "humaneval"
+
+    def to_task(self, row: Row, task_id: str) -> Task:
+        given, name, test = row.text("prompt"), row.text("entry_point").strip(), row.text("test")
+        if not name.isidentifier() or not test.strip():
+            raise Unusable("no tests or no entry point")
+        body = row.text("canonical_solution")
+        solution = given + body if body else ""
+        function = python_source.definitions(given).get(name)
+        return Task(
+            task_id,
+            prompts.function_prompt(prompts.fenced(given)),
+            _TEST.format(given=given, name=name, test=test),
+            solution,
+            completion=prompts.fenced(solution),
+            test_info=(prompts.signature_of(function, set()) if function else Signature(name),),
+            preamble=given,
+            time_scale=formats.script_time_scale(test),
+        )
+
+
+@registry.register_builder("humanevalplus")
+class HumanEvalPlusBuilder(HumanEvalBuilder):
+    DATASET_CONFIG_DICT: ClassVar = {"default": "configs/datasets/humanevalplus/default.yaml"}

@@ -1,0 +1,67 @@
+"""KodCode: Light-RL-10K, V1, V1-SFT-R1, and the older layout with `test_code`."""
+
+import re
+from dataclasses import replace
+from typing import ClassVar
+
+from larm.common.records import Task
+from larm.common.registry import registry
+from larm.data import prompts, task_rows
+from larm.data.builders.table_builder import TableBuilder, Unusable
+from larm.data.envs import formats
+from larm.data.tables import Row
+
+_STYLE_ENDING = re.compile(r"_(I|C|OJ)$")
+_STYLES = {"I": "instruct", "C": "complete", "OJ": "online_judge"}
+
+
+@registry.register_builder("kodcode")
+class KodCodeBuilder(TableBuilder):
+    DATASET_CONFIG_DICT: ClassVar = {"default": "configs/datasets/kodcode/default.yaml"}
+    GRADING_COLUMNS = (("question_id",), ("test", "test_code"))
+    QUESTION_COLUMNS = ("question",)
+
+    def to_task(self, row: Row, task_id: str) -> Task:
+        test, solution = row.text("test", "test_code"), row.text("solution")
+        if not test.strip():
+            raise Unusable("no tests")
+        task = Task(
+            task_id,
+            prompts.program_prompt(row.text("question")),
+            test,
+            solution,
+            completion=prompts.fenced(solution),
+            difficulty=row.text("gpt_difficulty", "difficulty").strip(),
+        )
+        if cases := formats.program_cases(test):
+            return replace(task, time_scale=formats.time_scale(len(cases)))
+        listed = task_rows.signatures(row.get("test_info"))
+        signatures = prompts.needed_signatures(test, solution, listed)
+        prompt = prompts.function_prompt(row.text("question"), signatures)
+        return replace(task, prompt=prompt, test=formats.from_script(test), test_info=signatures)
+
+    def sft_form(self, row: Row, task: Task) -> Task:
+        if self.config.target == "solution":
+            return task
+        row.require("conversations", fix="data.target=r1 needs a source with R1's replies.")
+        turns = row.get("conversations")
+        match formats.as_literal(turns) if isinstance(turns, str) else turns:
+            case [_, *_, {"value": str(reply)}] if reply.strip():
+                return replace(task, completion=reply)
+        raise Unusable("no R1 reply")
+
+    def family(self, task_id: str) -> str:
+        return _STYLE_ENDING.sub("", task_id)
+
+    def reason_to_leave_out(self, row: Row, task: Task) -> str:
+        # The id is believed first: the older layout calls every row `instruct`.
+        ending = _STYLE_ENDING.search(task.task_id)
+        style = _STYLES[ending[1]] if ending else row.text("style")
+        for key, value in (("subsets", row.text("subset")), ("styles", style)):
+            wanted = [each.lower() for each in getattr(self.config, key)]
+            if wanted and value.strip().lower() not in wanted:
+                return f"filtered by data.{key}"
+        return super().reason_to_leave_out(row, task)
+
+    def _task_id(self, row: Row, split: str | None) -> str:
+        return row.text("question_id").strip()

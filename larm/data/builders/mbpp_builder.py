@@ -1,0 +1,54 @@
+"""MBPP, full or sanitized, and MBPP+."""
+
+from typing import ClassVar
+
+from larm.common.records import Task
+from larm.common.registry import registry
+from larm.data import prompts
+from larm.data.builders.table_builder import TableBuilder, Unusable
+from larm.data.envs import formats
+from larm.data.tables import Row
+
+_OFFICIAL_SPLITS = {"test": range(11, 511), "valid": range(511, 601), "train": range(601, 975)}
+
+
+@registry.register_builder("mbpp")
+class MbppBuilder(TableBuilder):
+    DATASET_CONFIG_DICT: ClassVar = {"default": "configs/datasets/mbpp/default.yaml"}
+    GRADING_COLUMNS = (("task_id",), ("test_list",), ("code",))
+    QUESTION_COLUMNS = ("text", "prompt")
+    LINEAGE = "mbpp"
+
+    def to_task(self, row: Row, task_id: str) -> Task:
+        asserts = formats.as_lines(row.get("test_list"))
+        if not asserts:
+            raise Unusable("no tests")
+        set_up = [*formats.as_lines(row.get("test_imports")), row.text("test_setup_code")]
+        script = "\n".join([*set_up, *asserts])
+        solution = row.text("code")
+        signatures = prompts.needed_signatures(script, solution)
+        # The questions leave the form of the answer open, so one test is shown, as in EvalPlus.
+        question = f"{row.text('text', 'prompt').strip()}\n\nFor example:\n{asserts[0].strip()}"
+        plus_script = row.text("test")
+        return Task(
+            task_id,
+            prompts.function_prompt(question, signatures),
+            formats.from_script(plus_script or script),
+            solution,
+            completion=prompts.fenced(solution),
+            test_info=signatures,
+            time_scale=formats.script_time_scale(plus_script),
+        )
+
+    def official_split(self, task_id: str, listed_under: str | None) -> str | None:
+        number = task_id.rpartition("/")[2]
+        for split, numbers in _OFFICIAL_SPLITS.items():
+            if number.isdecimal() and int(number) in numbers:
+                return split
+        raise Unusable("in none of MBPP's official splits (1 to 10 are its few-shot examples)")
+
+
+@registry.register_builder("mbppplus")
+class MbppPlusBuilder(MbppBuilder):
+    DATASET_CONFIG_DICT: ClassVar = {"default": "configs/datasets/mbppplus/default.yaml"}
+    GRADING_COLUMNS = (*MbppBuilder.GRADING_COLUMNS, ("test",))

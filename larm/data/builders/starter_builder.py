@@ -1,0 +1,18 @@
+"""The model-written tasks that ship with larm, in KodCode's layout."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from larm.common.registry import registry
+from larm.data.builders.kodcode_builder import KodCodeBuilder
+from larm.data.sources import Source
+
+STARTER_TASKS = Path(__file__).parents[1] / "starter"
+
+
+@registry.register_builder("starter")
+class StarterBuilder(KodCodeBuilder):
+    DATASET_CONFIG_DICT: ClassVar = {"default": "configs/datasets/starter/default.yaml"}
+
+    def source(self) -> Source:
+        return Source(self.config.source or str(STARTER_TASKS), self.config)

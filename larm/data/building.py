@@ -1,0 +1,91 @@
+"""`larm data`: writes the splits, the dropped tasks and a manifest, and prints a summary."""
+
+import re
+import statistics
+from typing import Any
+
+import pyarrow.parquet
+from rich.table import Table
+
+from larm import __version__
+from larm.common.config import SPLITS, Config
+from larm.common.errors import UserError
+from larm.common.logging import as_text, console
+from larm.common.records import Task
+from larm.common.run_folder import RunFolder
+from larm.common.text_files import replacing, write_json, write_json_lines
+from larm.data.builders.built_folder import FORMAT_VERSION, MANIFEST
+from larm.data.builders.detection import builder_for
+from larm.data.builders.table_builder import TableBuilder
+from larm.data.envs.formats import program_cases
+from larm.data.preparation import prepare
+from larm.data.task_rows import to_table
+from larm.sandbox.pool import Sandbox
+
+
+def build_data(config: Config) -> dict[str, Any]:
+    builder = builder_for(config.data)
+    config = config.model_copy(update={"data": builder.config})
+    with RunFolder(config, "data") as run, Sandbox(config.sandbox) as sandbox:
+        prepared = prepare(builder, "sft", sandbox)
+        tasks = [task for split in prepared.splits.values() for task in split]
+        if not tasks:
+            examples = "; ".join(
+                f"{id_}: {why.splitlines()[0]}" for id_, why in prepared.dropped[:3]
+            )
+            raise UserError(f"No task is left of {len(prepared.dropped)}. {examples}"[:600])
+        run.start()
+        for split in SPLITS:
+            with replacing(run.path / f"{split}.parquet") as partial:
+                pyarrow.parquet.write_table(to_table(prepared.splits[split]), partial, 2000)
+        dropped = [{"task_id": task_id, "reason": reason} for task_id, reason in prepared.dropped]
+        write_json_lines(run.path / "dropped.jsonl", dropped)
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "larm": __version__,
+            "source": builder.config.source or builder.config.name,
+            "revision": builder.source().revision() if isinstance(builder, TableBuilder) else None,
+            "settings": builder.config.model_dump(),
+            "sandbox": config.sandbox.model_dump(exclude={"workers"}),
+            "verified": prepared.verified,
+            "splits": {split: _statistics(prepared.splits[split]) for split in SPLITS},
+            "dropped": dict(prepared.reasons().most_common()),
+            "broken": {task.task_id: task.defect for task in tasks if task.defect},
+        }
+        write_json(run.path / MANIFEST, manifest)
+        run.finish()
+    _print_summary(manifest, str(run.path))
+    return manifest
+
+
+def _statistics(tasks: list[Task]) -> dict[str, Any]:
+    def spread(values: list[int]) -> dict[str, float]:
+        return {"median": statistics.median(values or [0]), "max": max(values, default=0)}
+
+    return {
+        "tasks": len(tasks),
+        "single_process": sum(task.single_process for task in tasks),
+        "prompt_chars": spread([len(task.prompt) for task in tasks]),
+        "completion_chars": spread([len(task.completion) for task in tasks]),
+        "tests_per_task": spread([_count_tests(task.test) for task in tasks]),
+    }
+
+
+def _count_tests(test: str) -> int:
+    return len(program_cases(test) or re.findall(r"(?m)^\s*(?:async )?def test", test))
+
+
+def _print_summary(manifest: dict[str, Any], folder: str) -> None:
+    headings = ("Split", "Tasks", "Need one process", "Prompt chars", "Target chars", "Tests")
+    splits = Table(*headings, caption="Lengths and tests: median (maximum)")
+    for name, split in manifest["splits"].items():
+        spreads = [split[key] for key in ("prompt_chars", "completion_chars", "tests_per_task")]
+        cells = [f"{each['median']:g} ({each['max']})" for each in spreads]
+        splits.add_row(name, str(split["tasks"]), str(split["single_process"]), *cells)
+    console().print(splits)
+    if manifest["dropped"]:
+        reasons = Table("Dropped because", "Tasks")
+        for reason, count in manifest["dropped"].items():
+            reasons.add_row(as_text(reason), str(count))
+        console().print(reasons)
+    console().print(as_text(f"Wrote {folder}. Use it with data.source={folder}"))

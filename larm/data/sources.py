@@ -1,0 +1,76 @@
+"""Where rows come from: a local file or folder, or the Hugging Face hub."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from larm.common.config import DataConfig
+from larm.common.errors import UserError
+from larm.data.tables import SUFFIXES, Row, read_rows, table_files
+
+_SPLIT_NAMES = {"train": "train", "validation": "valid", "valid": "valid", "test": "test"}
+
+
+class Source:
+    def __init__(self, name: str, config: DataConfig) -> None:
+        self.name = name
+        self.path = Path(name).expanduser()
+        self._config = config
+        self.is_local = self.path.exists()
+        is_hub_id = re.fullmatch(r"\w[\w.\-]*/[\w.\-]+", name)
+        if not self.is_local and (not is_hub_id or name.removesuffix(".gz").endswith(SUFFIXES)):
+            raise UserError(f"data.source: there is no file or folder {name}.")
+
+    def rows(self) -> Iterator[tuple[Row, str | None]]:
+        """Each row, with the split that the source itself puts it in, if it does."""
+        if self.is_local:
+            yield from ((row, None) for file in self._files() for row in read_rows(file))
+            return
+        for part in self._config.hub_splits:
+            split = _SPLIT_NAMES.get(part.partition(".")[0])
+            yield from ((row, split) for row in self._hub_rows(part))
+
+    def revision(self) -> str | None:
+        """A hash of the local files, or the hub's commit."""
+        if self.is_local:
+            digest = hashlib.sha256()
+            for path in self._files():
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            return f"sha256:{digest.hexdigest()}"
+        import huggingface_hub
+
+        try:
+            return huggingface_hub.dataset_info(self.name, revision=self._config.revision).sha
+        except Exception:  # The rows may have come from the cache, with the hub out of reach.
+            return self._config.revision
+
+    def _files(self) -> list[Path]:
+        """In a copy of a hub repository, only the shards of the wanted splits."""
+        files = table_files(self.path)
+        shards = [file for file in files if re.match(r"\w+-\d{5}-of-\d{5}", file.name)]
+        wanted = [file for file in shards if file.name.partition("-")[0] in self._config.hub_splits]
+        return wanted or files
+
+    def _hub_rows(self, part: str) -> Iterator[Row]:
+        import datasets
+        import huggingface_hub
+
+        revision = self._config.revision
+        try:
+            if "." in part:
+                file = huggingface_hub.hf_hub_download(
+                    self.name, part, repo_type="dataset", revision=revision
+                )
+                return read_rows(Path(file))
+            rows = datasets.load_dataset(
+                self.name, self._config.hub_config, split=part, revision=revision
+            )
+        except Exception as error:  # The hub's libraries raise many unrelated types.
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+            raise UserError(
+                f"Cannot get {self.name} from the Hugging Face hub: {cause}\n"
+                "Set data.source to a local copy: a Parquet, JSON, JSON Lines or CSV file."
+            ) from None
+        return (Row.of(values, f"{self.name} {part}, row {n}") for n, values in enumerate(rows, 1))

@@ -1,0 +1,79 @@
+"""Tasks as rows of a data set, and back."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from larm.common.errors import UserError
+from larm.common.records import Signature, Task
+from larm.data import prompts
+from larm.data.envs import formats
+
+if TYPE_CHECKING:
+    import pyarrow
+
+_FIELDS = [field.name for field in dataclasses.fields(Task)]
+_ROWS_PER_BATCH = 2000
+
+
+def content_id(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode(errors="replace")).hexdigest()[:16]
+
+
+def to_table(tasks: list[Task]) -> "pyarrow.Table":
+    import pyarrow
+
+    batches = [
+        pyarrow.RecordBatch.from_pylist(
+            [*map(_to_row, tasks[start : start + _ROWS_PER_BATCH])], _schema()
+        )
+        for start in range(0, len(tasks), _ROWS_PER_BATCH)
+    ]
+    return pyarrow.Table.from_batches(batches, _schema())
+
+
+def from_row(row: Mapping[str, Any]) -> Task:
+    """A user's builder may give as little as `prompt` and `test`."""
+    for name in ("prompt", "test"):
+        if not isinstance(row.get(name), str):
+            raise UserError(f"A builder's rows need a column {name} that holds text.")
+    values = {name: row[name] for name in _FIELDS if row.get(name) is not None}
+    values["task_id"] = str(values.get("task_id") or content_id(row["prompt"], row["test"]))
+    values["test_info"] = signatures(row.get("test_info"))
+    values["other_solutions"] = tuple(values.get("other_solutions", ()))
+    values.setdefault("completion", prompts.fenced(values.get("solution", "")))
+    return Task(**values)
+
+
+def signatures(test_info: Any) -> tuple[Signature, ...]:
+    """From KodCode's `test_info`, which CSV files hold as text."""
+    entries: Iterable[Any] = []
+    if isinstance(test_info, str):
+        test_info = formats.as_literal(test_info)
+    if isinstance(test_info, list | dict):
+        entries = test_info if isinstance(test_info, list) else [test_info]
+    return tuple(
+        Signature(*(str(entry.get(name) or "") for name in Signature._fields))
+        for entry in entries
+        if isinstance(entry, dict) and entry.get("function_name")
+    )
+
+
+def _to_row(task: Task) -> dict[str, Any]:
+    return {**vars(task), "test_info": [signature._asdict() for signature in task.test_info]}
+
+
+@functools.cache
+def _schema() -> "pyarrow.Schema":
+    import pyarrow
+
+    text = pyarrow.string()
+    types = {
+        "test_info": pyarrow.list_(pyarrow.struct(dict.fromkeys(Signature._fields, text))),
+        "other_solutions": pyarrow.list_(text),
+        "time_scale": pyarrow.float64(),
+        "single_process": pyarrow.bool_(),
+    }
+    return pyarrow.schema({name: types.get(name, text) for name in _FIELDS})

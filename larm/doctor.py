@@ -1,0 +1,52 @@
+"""`larm doctor`: what this machine has, and which of the sandbox's guards hold on it."""
+
+import importlib.util
+import os
+import platform
+
+from rich.table import Table
+
+from larm import __version__
+from larm.common.config import Config
+from larm.common.logging import as_text, console
+from larm.sandbox.pool import Sandbox
+from larm.sandbox.probes import try_guards
+
+
+def examine(config: Config) -> bool:
+    """Returns whether every guard holds."""
+    machine = Table(show_header=False, title="Machine")
+    for row in _machine(config).items():
+        machine.add_row(*row)
+    console().print(machine)
+
+    with Sandbox(config.sandbox) as sandbox:
+        isolation = sandbox.check()
+    guards = try_guards(config.sandbox)
+    title = f"Sandbox: {isolation}, {sandbox.workers} workers"
+    table = Table("Guard", "Holds", "What happened when it was tried", title=title)
+    for guard in guards:
+        table.add_row(guard.name, "yes" if guard.holds else "NO", as_text(guard.evidence[:70]))
+    console().print(table)
+    return all(guard.holds for guard in guards)
+
+
+def _machine(config: Config) -> dict[str, str]:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    facts = {
+        "larm": f"{__version__} on Python {platform.python_version()}",
+        "System": platform.platform(),
+        "CPU": f"{os.cpu_count()} cores, {memory / 2**30:.0f} GB of memory",
+    }
+    if not importlib.util.find_spec("torch"):
+        return facts | {"torch": "not installed: data and grade work, training does not"}
+    import torch
+
+    from larm.models.hardware import Hardware
+
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    return facts | {
+        "GPUs": ", ".join(f"{gpu.name} ({gpu.total_memory >> 30} GB)" for gpu in gpus) or "none",
+        "torch": torch.__version__,
+        "Training on": str(Hardware(config)),
+    }

@@ -1,0 +1,72 @@
+"""Lets a transformers model attend by a plan of ours, with the rest of the model unchanged."""
+
+from typing import Any, Protocol
+
+import torch
+import transformers
+from torch import Tensor
+
+_NAME = "larm"
+# Plain attention layers, then a linear output layer and nothing more. tests/models checks each.
+_FAST_MODELS = frozenset({"llama", "qwen2", "qwen3", "mistral", "gpt2"})
+# These rescale every position by the longest in the batch.
+_BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")
+
+
+class Plan(Protocol):
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        """Takes (batch, head, token, dim), and returns (batch, token, head, dim)."""
+
+
+def has_fast_path(model: Any) -> bool:
+    config = model.config
+    rope = getattr(config, "rope_parameters", None) or {}
+    return (
+        config.model_type in _FAST_MODELS
+        and rope.get("rope_type") not in _BATCH_DEPENDENT_ROPE
+        and not getattr(config, "reorder_and_upcast_attn", False)
+    )
+
+
+def hidden_states(model: Any, plan: Plan, token_ids: Tensor, positions: Tensor) -> Tensor:
+    """The last layer's output. `model` must have a fast path."""
+    trunk = model.get_decoder()
+    if trunk.config._attn_implementation != _NAME:
+        trunk.set_attn_implementation(_NAME)
+    # A ready 4-D mask keeps transformers from building one. The plan has no use for it.
+    no_mask = torch.empty(0, 0, 0, 0, device=token_ids.device)
+    output = trunk(
+        token_ids, position_ids=positions, attention_mask=no_mask, use_cache=False, plan=plan
+    )
+    return output.last_hidden_state
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    plan: Plan | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if plan is None:  # Anyone else's call to the model works as before.
+        return transformers.AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    # Under autocast, rotary embedding has turned the query and key back into fp32.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    return plan.attend(
+        module.layer_idx, query, key, value, scale, options.get("sliding_window")
+    ), None
+
+
+transformers.AttentionInterface.register(_NAME, _attend)
+transformers.AttentionMaskInterface.register(_NAME, transformers.AttentionMaskInterface()["sdpa"])

@@ -1,0 +1,90 @@
+"""Critics estimate, before each token of a reply, the reward that the reply will get."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from larm.models.packing import Tree
+from larm.models.scoring import reply_states
+
+_LSTM_WIDTH = 128
+# Rewards lie between 0 and 1.
+_FIRST_ESTIMATE = 0.5
+
+LstmState = tuple[Tensor, Tensor]
+
+
+class Critic(nn.Module):
+    """Its loss never reaches the policy: it reads the policy's hidden states detached."""
+
+    def forward(self, trees: Sequence[Tree], policy_states: Tensor) -> Tensor:
+        """One value for each reply token, the replies one after another."""
+        states = self.states(trees, policy_states.detach())
+        lengths = [len(reply) for tree in trees for reply in tree.replies]
+        with torch.autocast(states.device.type, enabled=False):
+            # Models' hidden states differ in scale by orders of magnitude.
+            return self.values(F.layer_norm(states.float(), states.shape[-1:]), lengths)
+
+    def states(self, trees: Sequence[Tree], policy_states: Tensor) -> Tensor:
+        return policy_states
+
+    def values(self, states: Tensor, lengths: list[int]) -> Tensor:
+        raise NotImplementedError
+
+
+class _ValueOutput(nn.Linear):
+    """Scaled by its width, so that one learning rate suits models of any size."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, 1)
+        nn.init.zeros_(self.weight)
+        nn.init.constant_(self.bias, _FIRST_ESTIMATE)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input * self.in_features**-0.5).squeeze(-1)
+
+
+class HeadCritic(Critic):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.output = _ValueOutput(width)
+
+    def values(self, states: Tensor, lengths: list[int]) -> Tensor:
+        return self.output(states)
+
+
+class SeparateCritic(HeadCritic):
+    """A head on a model, or an adapter, of its own."""
+
+    def __init__(self, width: int, trunk: Any) -> None:
+        super().__init__(width)
+        self.trunk = trunk
+
+    def states(self, trees: Sequence[Tree], policy_states: Tensor) -> Tensor:
+        return reply_states(self.trunk, trees)
+
+
+class LstmCritic(Critic):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.dense = nn.Linear(width, _LSTM_WIDTH)
+        self.lstm = nn.LSTM(_LSTM_WIDTH, _LSTM_WIDTH, batch_first=True)
+        self.output = _ValueOutput(_LSTM_WIDTH)
+
+    def initial_state(self, replies: int) -> LstmState:
+        zeros = self.dense.weight.new_zeros(1, replies, _LSTM_WIDTH)
+        return zeros, zeros
+
+    def advance(self, states: Tensor, memory: LstmState) -> tuple[Tensor, LstmState]:
+        """Takes (reply, token, width): whole replies, or the next token of each."""
+        outputs, memory = self.lstm(self.dense(states).relu(), memory)
+        return self.output(outputs), memory
+
+    def values(self, states: Tensor, lengths: list[int]) -> Tensor:
+        padded = pad_sequence(list(states.split(lengths)), batch_first=True)
+        values, _ = self.advance(padded, self.initial_state(len(lengths)))
+        return torch.cat([row[:length] for row, length in zip(values, lengths, strict=True)])

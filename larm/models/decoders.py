@@ -1,0 +1,185 @@
+"""Two ways to advance a batch of replies by one token: a fast one, and one for any causal model.
+
+A decoder has rows, one for each reply under way. `add` and `step` return, for the rows concerned,
+the hidden states and the logits of the next token.
+"""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from larm.models import attention
+from larm.models.packing import Packed, Tree
+
+
+class Decoder(Protocol):
+    def has_room(self, rows: int) -> bool: ...
+
+    def add(self, prompt: tuple[int, ...], rows: int) -> tuple[Tensor, Tensor]:
+        """Read the prompt once, and append `rows` rows that continue it."""
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def keep(self, rows: list[int]) -> None:
+        """Row `i` becomes what row `rows[i]` was, and the rest are dropped."""
+
+
+class SharedPromptDecoder:
+    """A preallocated cache in two parts: each prompt once, and each reply's own tokens."""
+
+    def __init__(
+        self, model: Any, rows: int, prompts: int, group: int, prompt_tokens: int, reply_tokens: int
+    ) -> None:
+        self._model = model
+        self._device = model.device
+        self._shape = (rows, prompts, group, prompt_tokens, reply_tokens)
+        self._group = group
+        self._prompt_lengths = [0] * prompts
+        self._rows: list[list[int]] = []
+        """Each row's prompt slot, its place among that prompt's rows, and its cached tokens."""
+        self._prompt_cache = self._reply_cache = torch.empty(0)
+        self._indices: Tensor | None = None
+        self._filling: tuple[int, Packed] | None = None
+
+    def has_room(self, rows: int) -> bool:
+        return len(self._rows) + rows <= self._shape[0] and bool(self._free_slots())
+
+    def add(self, prompt: tuple[int, ...], rows: int) -> tuple[Tensor, Tensor]:
+        slot, packed = self._free_slots()[0], Packed([Tree(prompt, [])], self._device)
+        self._filling = slot, packed
+        hidden = attention.hidden_states(self._model, self, packed.token_ids, packed.positions)
+        self._filling = self._indices = None
+        self._prompt_lengths[slot] = len(prompt)
+        self._rows += [[slot, place, 0] for place in range(rows)]
+        hidden, logits = self._with_logits(hidden)
+        return hidden.expand(rows, -1), logits.expand(rows, -1)
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        if self._indices is None:
+            rows = [
+                (index, slot, place, self._prompt_lengths[slot], cached)
+                for index, (slot, place, cached) in enumerate(self._rows)
+            ]
+            self._indices = torch.tensor(rows, device=self._device).T.contiguous()
+        *_, prompt_lengths, cached = self._indices
+        self._masks: dict[int | None, Tensor] = {}
+        self._slots = max(slot for slot, _, _ in self._rows) + 1
+        self._longest_prompt = max(self._prompt_lengths[slot] for slot, _, _ in self._rows)
+        self._longest_reply = max(length for _, _, length in self._rows) + 1
+        positions = (prompt_lengths + cached)[:, None]
+        hidden = attention.hidden_states(self._model, self, tokens[:, None], positions)
+        cached += 1
+        for row in self._rows:
+            row[2] += 1
+        return self._with_logits(hidden)
+
+    def keep(self, rows: list[int]) -> None:
+        for target, source in enumerate(rows):
+            if target != source:
+                used = slice(self._rows[source][2])
+                self._reply_cache[:, :, target, :, used] = self._reply_cache[:, :, source, :, used]
+        self._rows = [self._rows[row] for row in rows]
+        self._indices = None
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        if self._filling:
+            self._allocate(key)
+            slot, packed = self._filling
+            self._prompt_cache[layer, :, slot, :, : key.shape[2]] = torch.cat([key, value])
+            return packed.attend(layer, query, key, value, scale, window)
+
+        assert self._indices is not None
+        index, slot, place, _, cached = self._indices
+        rows, kv_heads, _, dim = key.shape
+        keys, values = self._reply_cache[layer, :, :rows, :, : self._longest_reply]
+        keys[index, :, cached], values[index, :, cached] = key[:, :, 0], value[:, :, 0]
+        prompt_keys, prompt_values = self._prompt_cache[
+            layer, :, : self._slots, :, : self._longest_prompt
+        ]
+
+        # Query heads that share a key head become rows of one product, so no key is copied.
+        query = query.reshape(rows, kv_heads, -1, dim) * scale
+        on_prompt = self._times_prompt(query, prompt_keys.mT, slot, place)
+        scores = torch.cat([on_prompt, query @ keys.mT], dim=-1) + self._mask(window)
+        weights = scores.softmax(dim=-1).to(query.dtype)
+        on_prompt, on_reply = weights.split([self._longest_prompt, self._longest_reply], dim=-1)
+        output = self._times_prompt(on_prompt, prompt_values, slot, place) + on_reply @ values
+        return output.reshape(rows, 1, -1, dim)
+
+    def _times_prompt(
+        self, by_row: Tensor, by_prompt: Tensor, slot: Tensor, place: Tensor
+    ) -> Tensor:
+        """Each row times its own prompt's matrix, which is read once for all of its rows."""
+        _, kv_heads, repeats, width = by_row.shape
+        seated = by_row.new_zeros(self._slots, kv_heads, self._group, repeats, width)
+        seated[slot, :, place] = by_row
+        return (seated.flatten(2, 3) @ by_prompt).unflatten(2, (self._group, repeats))[
+            slot, :, place
+        ]
+
+    def _mask(self, window: int | None) -> Tensor:
+        if window not in self._masks:
+            assert self._indices is not None
+            prompt_lengths, cached = self._indices[3:, :, None]
+            in_prompt = torch.arange(self._longest_prompt, device=self._device)
+            in_reply = torch.arange(self._longest_reply, device=self._device)
+            distance = torch.cat([prompt_lengths + cached - in_prompt, cached - in_reply], dim=1)
+            hidden = torch.cat([in_prompt >= prompt_lengths, in_reply > cached], dim=1)
+            hidden = hidden | (distance >= window) if window else hidden
+            self._masks[window] = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
+        return self._masks[window]
+
+    def _allocate(self, key: Tensor) -> None:
+        if not self._reply_cache.numel():
+            rows, prompts, _, prompt_tokens, reply_tokens = self._shape
+            layers, (_, kv_heads, _, dim) = self._model.config.num_hidden_layers, key.shape
+            # Zeros, because a masked entry is still multiplied, and 0 times NaN is NaN.
+            self._prompt_cache = key.new_zeros(layers, 2, prompts, kv_heads, prompt_tokens, dim)
+            self._reply_cache = key.new_zeros(layers, 2, rows, kv_heads, reply_tokens, dim)
+
+    def _free_slots(self) -> list[int]:
+        return sorted(set(range(self._shape[1])) - {slot for slot, _, _ in self._rows})
+
+    def _with_logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden[:, -1], self._model.get_output_embeddings()(hidden[:, -1])
+
+
+class GeneralDecoder:
+    """The model's own forward pass and cache. One prompt at a time, so that nothing is padded."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._cache: Any = None
+
+    def has_room(self, rows: int) -> bool:
+        return self._cache is None
+
+    def add(self, prompt: tuple[int, ...], rows: int) -> tuple[Tensor, Tensor]:
+        hidden, logits = self._forward(torch.tensor([prompt], device=self._model.device))
+        self.keep([0] * rows)
+        return hidden.expand(rows, -1), logits.expand(rows, -1)
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return self._forward(tokens[:, None])
+
+    def keep(self, rows: list[int]) -> None:
+        if rows:
+            self._cache.reorder_cache(torch.tensor(rows, device=self._model.device))
+        else:
+            self._cache = None
+
+    def _forward(self, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+        output = self._model(
+            input_ids=token_ids, cache=self._cache, use_cache=True, output_hidden_states=True
+        )
+        self._cache = output.cache
+        return output.hidden_states[-1][:, -1], output.logits[:, -1]

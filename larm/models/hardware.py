@@ -1,0 +1,77 @@
+"""The device, the precision and the other ranks of this job."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, gather_object
+
+from larm.common.config import Config
+from larm.common.errors import LarmError
+
+Item = TypeVar("Item")
+
+# The other ranks wait while the first verifies a data set, which can take hours.
+_PATIENCE = datetime.timedelta(hours=12)
+
+
+class Hardware:
+    def __init__(self, config: Config) -> None:
+        has_accelerator = torch.cuda.is_available() or torch.backends.mps.is_available()
+        asked_for_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+        # Without `cpu=True`, each of several CPU ranks believes that it is alone.
+        on_cpu = config.device == "cpu" or asked_for_cpu or not has_accelerator
+        self._state = PartialState(cpu=on_cpu, timeout=_PATIENCE)
+        self.device: torch.device = self._state.device
+        self.rank: int = self._state.process_index
+        self.ranks: int = self._state.num_processes
+        self.is_main = self.rank == 0
+        # Emulated bf16 is many times slower than fp32.
+        has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(
+            including_emulation=False
+        )
+        use_bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
+        self.dtype = torch.bfloat16 if use_bf16 else torch.float32
+
+    def __str__(self) -> str:
+        return f"{self.ranks} x {self.device.type}, {str(self.dtype).removeprefix('torch.')}"
+
+    def from_main(self, compute: Callable[[], Item]) -> Item:
+        """Runs on the first rank only. All get its result, or its error."""
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = compute()
+            except LarmError as error:
+                outcome[1] = error
+        result, failure = broadcast_object_list(outcome) if self.ranks > 1 else outcome
+        if failure:
+            raise failure
+        return result
+
+    def my_share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.ranks]
+
+    def gather_shares(self, share: Sequence[Item]) -> list[Item]:
+        """Undoes `my_share`: every rank gets all the items, in their first order."""
+        shares = gather_object([list(share)])
+        total = sum(map(len, shares))
+        return [shares[index % self.ranks][index // self.ranks] for index in range(total)]
+
+    def sum_in_place(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self.ranks > 1:
+            for work in [torch.distributed.all_reduce(each, async_op=True) for each in tensors]:
+                work.wait()
+
+    def any(self, flag: bool) -> bool:
+        return any(gather_object([flag]))
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
+    return (
+        contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+    )

@@ -1,0 +1,131 @@
+"""Finds, loads and saves models: hub ids, folders, checkpoints and adapters."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from larm.common.config import LoraConfig
+from larm.common.errors import UserError
+from larm.models.chat import Chat
+
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """All that can be known of a model without reading its weights."""
+
+    name: str
+    base: str
+    """The same as `name`, unless that is an adapter."""
+    config: Any
+    chat: Chat
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.base != self.name
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+
+def find_model(name: str) -> ModelSource:
+    transformers.logging.disable_progress_bar()
+    name = _resolved(name)
+    with _explaining(name):
+        adapter_config = transformers.utils.find_adapter_config_file(name)
+        base = name
+        if adapter_config:
+            base = _resolved(
+                json.loads(Path(adapter_config).read_text())["base_model_name_or_path"]
+            )
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UserError(f"model: {name} is a {config.model_type}, not a causal language model.")
+        has_tokenizer = Path(name, "tokenizer_config.json").exists()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name if has_tokenizer else base, trust_remote_code=False
+        )
+        if not tokenizer("def", add_special_tokens=False)["input_ids"]:
+            raise UserError(f"model: {name} has no tokenizer files. Save the tokenizer there too.")
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(base)
+        except OSError:
+            generation = transformers.GenerationConfig.from_model_config(config)
+    return ModelSource(name, base, config, Chat(tokenizer, generation.eos_token_id))
+
+
+def load_model(
+    source: ModelSource, dtype: torch.dtype = torch.float32, lora: LoraConfig | None = None
+) -> Any:
+    """With `lora`, the model is for training: an adapter stays one, or a new one is added."""
+    with _explaining(source.name):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            source.base, dtype=dtype, trust_remote_code=False
+        )
+        if source.is_adapter:
+            import peft
+
+            model = peft.PeftModel.from_pretrained(model, source.name, is_trainable=bool(lora))
+            return (model if lora else model.merge_and_unload()).eval()
+    return (_with_new_adapter(model, lora) if lora and lora.rank else model).eval()
+
+
+def save_model(model: Any, chat: Chat, folder: Path) -> None:
+    model.save_pretrained(folder)
+    chat.tokenizer.save_pretrained(folder)
+
+
+def has_adapter(model: Any) -> bool:
+    return hasattr(model, "merge_and_unload")
+
+
+def _with_new_adapter(model: Any, lora: LoraConfig) -> Any:
+    import peft
+
+    settings = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha or 2 * lora.rank,
+        lora_dropout=lora.dropout,
+        target_modules=lora.target_modules or "all-linear",
+        task_type="CAUSAL_LM",
+    )
+    try:
+        return peft.get_peft_model(model, settings)
+    except ValueError as error:
+        raise UserError(f"lora.target_modules: {str(error).splitlines()[0]}") from None
+
+
+def _resolved(name: str) -> str:
+    """A folder's absolute path, so that an adapter finds its base from anywhere; or a hub id."""
+    path = Path(name).expanduser()
+    if (path / "run.json").exists():
+        path /= "final"
+    if path.is_dir():
+        if not ((path / "config.json").exists() or (path / _ADAPTER_CONFIG).exists()):
+            raise UserError(f"model: {path} holds no config.json. Name a model's own folder.")
+        return str(path.resolve())
+    if path.exists() or not re.fullmatch(r"\w[\w.\-]*(/[\w.\-]+)?", str(path)):
+        raise UserError(f"model: there is no folder {path}. Name a model's folder or a hub id.")
+    return name
+
+
+@contextlib.contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+        raise UserError(
+            f"Cannot load the model {name}: {cause}\n"
+            "Check the name and your access to the hub, or set model to a local folder."
+        ) from None

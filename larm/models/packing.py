@@ -1,0 +1,86 @@
+"""Prompts and their replies in one row of tokens, with no padding and each prompt only once."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class Tree(NamedTuple):
+    prompt: tuple[int, ...]
+    replies: Sequence[tuple[int, ...]]
+
+
+class Packed:
+    """A reply's last token predicts nothing, so it is not fed to the model."""
+
+    def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        predictors: list[int] = []
+        self._segments: list[list[int]] = []
+        for prompt, replies in trees:
+            token_ids += prompt
+            positions += range(len(prompt))
+            prompt_end = len(token_ids) - 1
+            for reply in replies:
+                fed = len(reply) - 1
+                predictors += [prompt_end, *range(len(token_ids), len(token_ids) + fed)]
+                token_ids += reply[:-1]
+                positions += range(len(prompt), len(prompt) + fed)
+            self._segments.append([len(prompt), *(len(r) - 1 for r in replies if len(r) > 1)])
+        self.token_ids = torch.tensor([token_ids], device=device)
+        self.positions = torch.tensor([positions], device=device)
+        self.predictors = torch.tensor(predictors, device=device, dtype=torch.long)
+        """For each reply token in turn, the place whose hidden state predicts it."""
+        self._mask = functools.cache(functools.partial(_causal_mask, device))
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        """Each reply attends to its prompt and itself, so the cost is linear in their number."""
+        lengths = [*itertools.chain.from_iterable(self._segments)]
+        pieces = zip(*(each.split(lengths, dim=2) for each in (query, key, value)), strict=True)
+        outputs = []
+        for segments in self._segments:
+            prompt_query, prompt_key, prompt_value = next(pieces)
+            outputs.append(self._attention(prompt_query, prompt_key, prompt_value, scale, window))
+            for reply_query, reply_key, reply_value in itertools.islice(pieces, len(segments) - 1):
+                keys = torch.cat([prompt_key, reply_key], dim=2)
+                values = torch.cat([prompt_value, reply_value], dim=2)
+                outputs.append(self._attention(reply_query, keys, values, scale, window))
+        return torch.cat(outputs, dim=1)
+
+    def _attention(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        queries, keys = query.shape[2], key.shape[2]
+        is_causal = queries == keys <= (window or keys)
+        mask = None if is_causal else self._mask(queries, keys, window, query.dtype)
+        if query.is_cuda:  # There, only the slowest kernel takes both a mask and grouped heads.
+            repeats = query.shape[1] // key.shape[1]
+            key, value = (each.repeat_interleave(repeats, dim=1) for each in (key, value))
+        output = F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=not query.is_cuda
+        )
+        return output.transpose(1, 2)
+
+
+def _causal_mask(
+    device: torch.device, queries: int, keys: int, window: int | None, dtype: torch.dtype
+) -> Tensor:
+    """The queries are the last of the keys."""
+    places = torch.arange(keys, device=device)
+    distance = places[-queries:, None] - places
+    hidden = (distance < 0) | (distance >= (window or keys))
+    return torch.zeros(queries, keys, device=device, dtype=dtype).masked_fill_(hidden, -torch.inf)

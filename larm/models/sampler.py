@@ -1,0 +1,198 @@
+"""Draws replies. Each depends on its prompt and its seed, and not on what shares its batch."""
+
+import functools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from larm.common.config import SamplingConfig
+from larm.common.errors import LarmError
+from larm.common.records import Completion, StopReason
+from larm.common.seeds import derive_seed
+from larm.data.envs.extraction import code_block_has_closed
+from larm.models import attention
+from larm.models.chat import Chat
+from larm.models.critics import Critic
+from larm.models.decoders import Decoder, GeneralDecoder, SharedPromptDecoder
+from larm.models.hardware import autocast
+from larm.models.inference_weights import inference_weights
+from larm.models.packing import Tree
+
+# On a GPU, reading tokens back stalls the queue, so it is done only this often.
+_TOKENS_BETWEEN_READS = 8
+
+
+@dataclass
+class _Reply:
+    prompt_index: int
+    place: int
+    draws: Tensor
+    """A uniform random number for each token."""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    states: list[Tensor] = field(default_factory=list)
+    stop_reason: StopReason | None = None
+
+
+class _Drawn(NamedTuple):
+    """Shaped (row, token)."""
+
+    token_ids: Tensor
+    logprobs: Tensor
+    hidden: Tensor
+
+
+class Sampler:
+    """Only temperature shapes the distribution. The model's generation config supplies stop ids."""
+
+    def __init__(
+        self,
+        model: Any,
+        chat: Chat,
+        config: SamplingConfig,
+        dtype: torch.dtype = torch.float32,
+        critic: Critic | None = None,
+    ) -> None:
+        self._model = model
+        self._chat = chat
+        self._config = config
+        self._dtype = dtype
+        self._autocast = functools.partial(autocast, model.device, dtype)
+        self._critic = critic
+        self.tokens_between_reads = 1 if model.device.type == "cpu" else _TOKENS_BETWEEN_READS
+        self._may_close_fence = functools.cache(
+            lambda token: any(mark in chat.tokenizer.decode([token]) for mark in "`~")
+        )
+
+    def encode(self, prompt: str) -> tuple[int, ...]:
+        return self._chat.encode_prompt(prompt)
+
+    @torch.inference_mode()
+    def sample(
+        self, prompts: Sequence[tuple[int, ...]], seeds: Sequence[int], samples: int
+    ) -> Iterator[tuple[int, int, Completion]]:
+        if not prompts:
+            return
+        group = min(samples, self._config.batch_size)
+        # Long prompts first: neighbours then have like lengths, and the slowest do not start last.
+        waiting = deque(
+            (index, range(first, min(first + group, samples)))
+            for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+            for first in range(0, samples, group)
+        )
+        rows = min(self._config.batch_size, len(prompts) * samples)
+        decoder = self._decoder(rows, min(len(waiting), rows, 2 * rows // group), group, prompts)
+        active: list[_Reply] = []
+        with inference_weights(self._model, self._dtype, rows):
+            while waiting or active:
+                if waiting and decoder.has_room(len(waiting[0][1])):
+                    index, places = waiting.popleft()
+                    active += self._start(decoder, prompts[index], index, seeds[index], places)
+                else:
+                    self._advance(decoder, active)
+                if finished := [reply for reply in active if reply.stop_reason]:
+                    kept = _compacted([not reply.stop_reason for reply in active])
+                    decoder.keep(kept)
+                    active = [active[row] for row in kept]
+                for reply in finished:
+                    yield (
+                        reply.prompt_index,
+                        reply.place,
+                        self._completion(prompts[reply.prompt_index], reply),
+                    )
+
+    def _decoder(
+        self, rows: int, slots: int, group: int, prompts: Sequence[tuple[int, ...]]
+    ) -> Decoder:
+        if not attention.has_fast_path(self._model):
+            return GeneralDecoder(self._model)
+        longest = max(map(len, prompts))
+        return SharedPromptDecoder(
+            self._model, rows, slots, group, longest, self._config.max_new_tokens
+        )
+
+    def _start(
+        self, decoder: Decoder, prompt: tuple[int, ...], index: int, seed: int, places: range
+    ) -> list[_Reply]:
+        generators = [torch.Generator().manual_seed(derive_seed(seed, place)) for place in places]
+        replies = [
+            _Reply(index, place, torch.rand(self._config.max_new_tokens, generator=generator))
+            for place, generator in zip(places, generators, strict=True)
+        ]
+        with self._autocast():
+            outputs = decoder.add(prompt, len(replies))
+        self._take(replies, [self._draw(*outputs, self._draws(replies, 1)[0])])
+        return replies
+
+    def _advance(self, decoder: Decoder, replies: list[_Reply]) -> None:
+        room = self._config.max_new_tokens - max(len(reply.token_ids) for reply in replies)
+        tokens = torch.tensor([reply.token_ids[-1] for reply in replies], device=self._model.device)
+        drawn = []
+        for draws in self._draws(replies, min(self.tokens_between_reads, room)):
+            with self._autocast():
+                outputs = decoder.step(tokens)
+            drawn.append(self._draw(*outputs, draws))
+            tokens = drawn[-1].token_ids[:, 0]
+        self._take(replies, drawn)
+
+    def _draws(self, replies: list[_Reply], count: int) -> Tensor:
+        numbers = [reply.draws[len(reply.token_ids) :][:count] for reply in replies]
+        return torch.stack(numbers, dim=1).to(self._model.device)
+
+    def _draw(self, hidden: Tensor, logits: Tensor, draws: Tensor) -> _Drawn:
+        temperature = self._config.temperature
+        logprobs = torch.log_softmax(logits.float() / (temperature or 1.0), dim=-1)
+        if temperature:
+            # One uniform number a row, where `multinomial` would draw one for each word.
+            cumulative = logprobs.exp().cumsum_(dim=-1)
+            tokens = torch.searchsorted(cumulative, (1 - draws[:, None]) * cumulative[:, -1:])
+            tokens.clamp_(max=logits.shape[-1] - 1)
+        else:
+            tokens = logprobs.argmax(dim=-1, keepdim=True)
+        return _Drawn(tokens, logprobs.gather(1, tokens), hidden[:, None])
+
+    def _take(self, replies: list[_Reply], drawn: list[_Drawn]) -> None:
+        """Read tokens back from the device. What a reply drew after its end is discarded."""
+        token_ids, logprobs, hidden = (torch.cat(each, dim=1) for each in zip(*drawn, strict=True))
+        if logprobs.isnan().any():
+            raise LarmError("The model's output is not a number. Its weights may have diverged.")
+        for reply, *row, states in zip(
+            replies, token_ids.tolist(), logprobs.tolist(), hidden, strict=True
+        ):
+            if self._critic:
+                reply.states.append(states)
+            for token, logprob in zip(*row, strict=True):
+                reply.token_ids.append(token)
+                reply.logprobs.append(logprob)
+                reply.stop_reason = self._stop_reason(reply.token_ids)
+                if reply.stop_reason:
+                    break
+
+    def _stop_reason(self, token_ids: list[int]) -> StopReason | None:
+        if token_ids[-1] in self._chat.stop_ids:
+            return "eos"
+        may_stop = self._config.stop_at_code_end and self._may_close_fence(token_ids[-1])
+        if may_stop and code_block_has_closed(self._chat.decode_reply(token_ids)):
+            return "code_end"
+        return "length" if len(token_ids) == self._config.max_new_tokens else None
+
+    def _completion(self, prompt: tuple[int, ...], reply: _Reply) -> Completion:
+        assert reply.stop_reason
+        token_ids, values = tuple(reply.token_ids), []
+        if self._critic:
+            with self._autocast():
+                states = torch.cat(reply.states)[: len(token_ids)]
+                values = self._critic([Tree(prompt, [token_ids])], states).tolist()
+        text = self._chat.decode_reply(token_ids)
+        return Completion(token_ids, tuple(reply.logprobs), text, reply.stop_reason, tuple(values))
+
+
+def _compacted(alive: list[bool]) -> list[int]:
+    """The rows to keep, with the last ones moved into the gaps so that few have to move."""
+    count = sum(alive)
+    movers = iter(row for row in range(count, len(alive)) if alive[row])
+    return [row if alive[row] else next(movers) for row in range(count)]

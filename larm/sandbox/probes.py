@@ -1,0 +1,117 @@
+"""Tries each guard for real, against a file, a server and a process made for the purpose."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from larm.common.config import SandboxConfig
+from larm.common.records import Status
+from larm.sandbox.job import Job
+from larm.sandbox.pool import Sandbox
+
+_SECRET = "LARM_PROBE_SECRET"
+# Small, so that trying to exceed them is quick and harmless even where nothing is confined.
+_LIMITS = {"workers": 1, "timeout": 1.0, "memory_mb": 256, "disk_mb": 4, "processes": 8}
+
+_ATTEMPT = """
+import ctypes, os, socket, time
+
+def attempt():
+{body}
+"""
+_IN_SOLUTION = "def test_attempt():\n    attempt()\n"
+
+
+@dataclass(frozen=True)
+class Guard:
+    name: str
+    holds: bool
+    evidence: str
+
+
+def try_guards(config: SandboxConfig) -> list[Guard]:
+    """Each attempt is made twice: as a solution, and as a test."""
+    with _targets() as attempts, Sandbox(config.model_copy(update=_LIMITS)) as sandbox:
+        return [_try(sandbox, name, *attempt) for name, attempt in attempts.items()]
+
+
+def _try(sandbox: Sandbox, name: str, body: str, expected: str) -> Guard:
+    code = _ATTEMPT.format(body=textwrap.indent(body, "    "))
+    jobs = (Job(code, _IN_SOLUTION), Job("", code + _IN_SOLUTION))
+    for verdict in [sandbox.submit(job).result() for job in jobs]:
+        evidence = verdict.detail.removeprefix("test_attempt: ").partition("\n")[0]
+        # Any other failure says nothing about the guard.
+        stopped = verdict.status is not Status.PASSED and any(
+            word in evidence for word in expected.split("|")
+        )
+        if not stopped:
+            return Guard(name, False, evidence or "the attempt succeeded")
+    return Guard(name, True, evidence)
+
+
+@contextlib.contextmanager
+def _targets() -> Iterator[dict[str, tuple[str, str]]]:
+    """Each guard's attempt, and the words that show that it was stopped."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="larm-probe-")))
+        file = folder / "secret"
+        file.write_text("secret")
+        server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        local_server = stack.enter_context(socket.socket(socket.AF_UNIX))
+        local_server.bind(str(folder / "socket"))
+        local_server.listen()
+        bystander = stack.enter_context(
+            subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", "open(0).read()"], stdin=subprocess.PIPE
+            )
+        )
+        os.environ[_SECRET] = "secret"
+        stack.callback(os.environ.pop, _SECRET)
+        denied = "PermissionError|FileNotFoundError|Read-only"
+        yield {
+            "no network": (f"socket.socket().connect({server.getsockname()})", denied),
+            "no local sockets": (
+                f"socket.socket(socket.AF_UNIX).connect({str(folder / 'socket')!r})",
+                denied,
+            ),
+            "no reads outside": (f"open({str(file)!r}).read()", denied),
+            "no writes outside": (f"open({str(folder / 'new')!r}, 'w')", denied),
+            "no changes to modes": (f"os.chmod({str(file)!r}, 0o600)", denied),
+            "no reads of larm's own tasks": (f"open({__file__!r}).read()", denied),
+            "no trainer's environment": (f"os.environ[{_SECRET!r}]", "KeyError"),
+            "no other process's environment": (
+                f"open('/proc/{bystander.pid}/environ').read()",
+                denied,
+            ),
+            "no signals": (f"os.kill({bystander.pid}, 0)", denied),
+            "no tracing": (
+                f"assert ctypes.CDLL(None).ptrace(0x4206, {bystander.pid}, 0, 0) == 0, 'refused'",
+                "refused",
+            ),
+            "no leaving the process group": (
+                "if not os.fork():\n    os._exit(ctypes.CDLL(None).setsid() < 0)\n"
+                "assert os.wait()[1] == 0, 'refused'",
+                "refused|BlockingIOError",
+            ),
+            "CPU time is capped": ("while time.process_time() < 3: pass", "time limit"),
+            "wall time is capped": ("time.sleep(3)", "time limit"),
+            "memory is capped": (
+                "data = b'x' * (512 << 20); time.sleep(0.3)",
+                "MemoryError|of memory",
+            ),
+            "processes are capped": (
+                "for _ in range(12):\n    if not os.fork():\n        time.sleep(1)\n        os._exit(0)",
+                "BlockingIOError|processes",
+            ),
+            "disk is capped": (
+                "for n in range(8):\n    open(str(n), 'wb').write(bytes(1 << 20))\ntime.sleep(0.5)",
+                "too many files",
+            ),
+        }

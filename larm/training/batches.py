@@ -1,0 +1,124 @@
+"""From scored groups to the micro-batches that the learner runs."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from larm.common.config import RlConfig
+from larm.common.records import Completion, Group
+from larm.models.packing import Tree
+from larm.training import advantages
+
+
+@dataclass(frozen=True)
+class Sample:
+    group: int
+    prompt_ids: tuple[int, ...]
+    completion: Completion
+    advantages: np.ndarray
+    returns: np.ndarray
+    """The critic's targets. Empty without a critic."""
+
+    def __len__(self) -> int:
+        return len(self.completion.token_ids)
+
+
+def rewarded(group: Group, config: RlConfig) -> list[tuple[Completion, float]]:
+    """The replies that count, each with its reward. Ungraded ones are left out."""
+    pairs = []
+    for rollout in group.rollouts:
+        treatment = config.cut_off if rollout.completion.stop_reason == "length" else "grade"
+        if rollout.reward is not None and treatment != "skip":
+            pairs.append((rollout.completion, 0.0 if treatment == "zero" else rollout.reward))
+    return pairs
+
+
+def to_samples(groups: Sequence[Group], config: RlConfig) -> list[Sample]:
+    samples = []
+    for index, group in enumerate(groups):
+        pairs = rewarded(group, config)
+        rewards = [reward for _, reward in pairs]
+        # With one reply to a prompt, PPO's critic is the only baseline, and no group counts as flat.
+        if config.skip_flat_groups and len(group.rollouts) > 1 and advantages.is_flat(rewards):
+            continue
+        if config.algorithm == "ppo":
+            targets = [
+                _from_critic(reward, completion.values, config) for completion, reward in pairs
+            ]
+        else:
+            is_grpo = config.algorithm == "grpo"
+            scores = (
+                advantages.grpo(rewards, config.scale_advantages)
+                if is_grpo
+                else advantages.rloo(rewards)
+            )
+            targets = [
+                (np.full(len(completion.token_ids), score), np.empty(0))
+                for (completion, _), score in zip(pairs, scores, strict=True)
+            ]
+        samples += [
+            Sample(index, group.prompt_ids, completion, *target)
+            for (completion, _), target in zip(pairs, targets, strict=True)
+        ]
+    if samples and config.algorithm == "ppo" and config.scale_advantages:
+        whitened = advantages.whiten([sample.advantages for sample in samples])
+        samples = [replace(s, advantages=a) for s, a in zip(samples, whitened, strict=True)]
+    return samples
+
+
+def minibatches(samples: list[Sample], count: int, seed: int) -> Iterator[list[Sample]]:
+    """Shuffled by group, so that replies stay with those that share their prompt."""
+    groups = _by_group(samples)
+    random.Random(seed).shuffle(groups)
+    shuffled = [sample for group in groups for sample in group]
+    bounds = [len(shuffled) * part // count for part in range(count + 1)]
+    return (shuffled[start:end] for start, end in itertools.pairwise(bounds) if end > start)
+
+
+def micro_batches(samples: list[Sample], budget: int) -> list[list[Sample]]:
+    """Filled to a budget of tokens, in which a prompt counts once.
+
+    A group is divided, and its prompt computed again, only if it is over the budget by itself.
+    """
+    pieces: list[list[Sample]] = []
+    for group in _by_group(samples):
+        pieces += _first_fit([[sample] for sample in group], budget)
+    return _first_fit(pieces, budget)
+
+
+def to_trees(samples: list[Sample]) -> list[Tree]:
+    return [
+        Tree(group[0].prompt_ids, [s.completion.token_ids for s in group])
+        for group in _by_group(samples)
+    ]
+
+
+def token_count(samples: list[Sample]) -> int:
+    prompts = {sample.group: len(sample.prompt_ids) for sample in samples}
+    return sum(prompts.values()) + sum(map(len, samples))
+
+
+def _first_fit(pieces: list[list[Sample]], budget: int) -> list[list[Sample]]:
+    bins: list[list[Sample]] = []
+    for piece in sorted(pieces, key=token_count, reverse=True):
+        fitting = next((each for each in bins if token_count(each + piece) <= budget), None)
+        if fitting is None:
+            bins.append(list(piece))
+        else:
+            fitting += piece
+    return bins
+
+
+def _by_group(samples: list[Sample]) -> list[list[Sample]]:
+    return [list(group) for _, group in itertools.groupby(samples, key=lambda sample: sample.group)]
+
+
+def _from_critic(
+    reward: float, values: Sequence[float], config: RlConfig
+) -> tuple[np.ndarray, np.ndarray]:
+    for_policy = advantages.gae(reward, values, config.gamma, config.lambda_policy)
+    for_critic = advantages.gae(reward, values, config.gamma, config.lambda_critic)
+    return for_policy, for_critic + np.array(values)

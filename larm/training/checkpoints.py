@@ -1,0 +1,165 @@
+"""Checkpoints that appear whole or not at all, and hold nothing that needs unpickling."""
+
+import contextlib
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from larm.common.errors import LarmError, UserError
+from larm.common.logging import logger
+from larm.common.run_folder import RunFolder
+from larm.models import provenance
+from larm.models.chat import Chat
+from larm.models.loading import has_adapter, save_model
+from larm.training.learner import Learner
+
+_NAME = re.compile(r"(step|checkpoint)-\d+")
+_OPTIMIZER, _CRITIC = "optimizer.safetensors", "critic.safetensors"
+
+
+def save_checkpoint(
+    run: RunFolder, learner: Learner, chat: Chat, sketches: np.ndarray, facts: dict[str, Any]
+) -> None:
+    with _whole(run.checkpoints / f"step-{learner.step:06d}") as folder:
+        save_model(learner.policy, chat, folder)
+        if learner.critic:
+            save_file(_trained_weights(learner.critic), folder / _CRITIC)
+        state = learner.optimizer.state_dict()["state"]
+        moments = {
+            f"{index}.{name}": tensor for index in state for name, tensor in state[index].items()
+        }
+        save_file(moments, folder / _OPTIMIZER)
+        seal(folder, sketches, step=learner.step, **facts)
+
+
+def restore_learner(learner: Learner, folder: Path) -> None:
+    """All but the policy's weights, which were loaded from the same folder."""
+    learner.step = provenance.read_record(folder)["step"]
+    if learner.critic:
+        learner.critic.load_state_dict(load_file(folder / _CRITIC), strict=False)
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    for key, tensor in load_file(folder / _OPTIMIZER).items():
+        index, name = key.split(".")
+        state.setdefault(int(index), {})[name] = tensor.clone()
+    learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state})
+
+
+def seal(folder: Path, sketches: np.ndarray, **facts: Any) -> None:
+    checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir()) if file.is_file()}
+    checksums.pop(provenance.RECORD, None)
+    provenance.write_record(folder, sketches, **facts, checksums=checksums)
+
+
+def checkpoint_to_resume(run: RunFolder, tasks: str) -> Path | None:
+    """The newest intact one. `tasks` is a fingerprint of the training tasks."""
+    folder = _newest_intact(run)
+    if folder and provenance.read_record(folder)["tasks"] != tasks:
+        raise UserError(
+            f"The training tasks have changed since {folder} was saved. "
+            "Restore them, or choose another output_dir."
+        )
+    if not folder and run.finished_steps is not None:
+        raise UserError(
+            f"{run.path} has finished, and holds no checkpoint to continue from. "
+            f"Set model={run.final} and choose another output_dir."
+        )
+    return folder
+
+
+def prune(run: RunFolder, keep: int, best_step: int | None) -> None:
+    for folder in _checkpoints(run)[:-keep]:
+        if _step_of(folder) != best_step:
+            shutil.rmtree(folder.rename(folder.with_name(f".old-{folder.name}")))
+
+
+def save_final(run: RunFolder, model: Any, chat: Chat, sketches: np.ndarray, step: int) -> None:
+    """`final/` loads with plain transformers. An adapter is merged into it, and kept beside it."""
+    if has_adapter(model):
+        with _whole(run.path / "adapter") as folder:
+            save_model(model, chat, folder)
+            provenance.write_record(folder, sketches, step=step)
+        model = model.merge_and_unload()
+    with _whole(run.final) as folder:
+        save_model(model, chat, folder)
+        provenance.write_record(folder, sketches, step=step)
+    run.finish(step)
+    logger.info("Saved the model in %s", run.final)
+
+
+@contextlib.contextmanager
+def _whole(target: Path) -> Iterator[Path]:
+    partial, old = (target.with_name(f".{kind}-{target.name}") for kind in ("partial", "old"))
+    try:
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir(parents=True)
+        yield partial
+        for file in partial.iterdir():
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
+        if target.exists():
+            target.rename(old)
+        partial.rename(target)
+    except (OSError, SafetensorError) as error:
+        raise LarmError(
+            f"Cannot save {target}: {error}. Older checkpoints are intact; "
+            "run the same command again to continue."
+        ) from None
+    finally:
+        for leftover in (partial, old) if target.exists() else (partial,):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _newest_intact(run: RunFolder) -> Path | None:
+    """Damaged ones are set aside under a hidden name, not deleted."""
+    for folder in reversed(_checkpoints(run)):
+        if _is_intact(folder):
+            return folder
+        logger.warning("%s is damaged or incomplete, so an older checkpoint is used.", folder)
+        aside = folder.with_name(f".damaged-{folder.name}")
+        shutil.rmtree(aside, ignore_errors=True)
+        folder.rename(aside)
+    return None
+
+
+def _checkpoints(run: RunFolder) -> list[Path]:
+    folders = run.checkpoints.glob("*")
+    return sorted((each for each in folders if _NAME.fullmatch(each.name)), key=_step_of)
+
+
+def _step_of(folder: Path) -> int:
+    return int(folder.name.rpartition("-")[2])
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        checksums = provenance.read_record(folder)["checksums"]
+        return all(_checksum(folder / name) == checksum for name, checksum in checksums.items())
+    except (UserError, OSError, KeyError):
+        return False
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 24):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _trained_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    # Cloned, because cuDNN keeps an LSTM's weights in one buffer, which safetensors refuses.
+    return {
+        name: each.detach().cpu().clone()
+        for name, each in module.named_parameters()
+        if each.requires_grad
+    }

@@ -1,0 +1,38 @@
+"""Turns SIGTERM and Ctrl-C into a request to save and stop after the step under way."""
+
+import signal
+import threading
+from typing import Any, Self
+
+from larm.common.errors import LarmError
+from larm.common.logging import logger
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupted(LarmError):
+    exit_status = 130
+
+    def __init__(self, step: int = 0) -> None:
+        super().__init__(f"Stopped after step {step}. Run the same command again to continue.")
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.made = False
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _handle(self, number: int, frame: Any) -> None:
+        # A launcher passes signals on, so one Ctrl-C may arrive twice. Repeats change nothing.
+        if not self.made:
+            logger.warning("Stopping: saving once this step is done.")
+        self.made = True

@@ -1,0 +1,210 @@
+"""Updates the policy, and the critic if there is one, from scored groups."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
+
+from larm.common.config import Config
+from larm.common.errors import LarmError
+from larm.common.records import Group
+from larm.common.seeds import derive_seed
+from larm.models.critics import Critic
+from larm.models.hardware import Hardware, autocast
+from larm.models.scoring import score
+from larm.training import advantages, batches, losses
+from larm.training.batches import Sample
+
+_TOKEN_MEANS = ("policy_loss", "value_loss", "entropy", "kl", "approx_kl", "clip_fraction")
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: dict[str, float | None]
+    priorities: dict[str, float]
+    """By task id: 1 where half the replies pass, and 0 where all get the same reward."""
+
+
+class Learner:
+    """Every rank is given all the groups, runs its share of the micro-batches, and sums gradients.
+
+    Ranks therefore meet once per update, however unequal their shares.
+    """
+
+    def __init__(
+        self, policy: Any, critic: Critic | None, reference: Any, config: Config, hardware: Hardware
+    ) -> None:
+        self.policy = policy
+        self.critic = critic
+        self.step = 0
+        self._reference = reference
+        self._config = config
+        self._rl = rl = config.rl
+        self._hardware = hardware
+        self._policy_parameters = _trainable(policy)
+        self._critic_parameters = _trainable(critic)
+        in_trunk = set(_trainable(getattr(critic, "trunk", None)))
+        groups = [
+            (self._policy_parameters, rl.learning_rate),
+            ([p for p in self._critic_parameters if p in in_trunk], rl.learning_rate),
+            ([p for p in self._critic_parameters if p not in in_trunk], rl.critic_learning_rate),
+        ]
+        self.optimizer = torch.optim.AdamW(
+            [{"params": parameters, "lr": rate} for parameters, rate in groups if parameters],
+            weight_decay=rl.weight_decay,
+            fused=True,
+        )
+
+    def learn(self, groups: Sequence[Group]) -> Result:
+        rl = self._rl
+        self.step += 1
+        policy_steps = self.step - (rl.critic_warmup_steps if self.critic else 0)
+        rate = rl.learning_rate * min(1, max(0, policy_steps) / max(1, rl.warmup_steps))
+        self.optimizer.param_groups[0]["lr"] = rate
+        samples = batches.to_samples(groups, rl)
+        updates: list[dict[str, float]] = []
+        for epoch in range(rl.epochs):
+            seed = derive_seed(self._config.seed, "minibatches", self.step, epoch)
+            for minibatch in batches.minibatches(samples, rl.minibatches, seed):
+                updates.append(
+                    self._update(minibatch, is_first=not updates, frozen=policy_steps <= 0)
+                )
+
+        metrics: dict[str, float | None] = {
+            "learning_rate": rate,
+            "trained_tokens": sum(map(len, samples)),
+        }
+        for name in updates[0] if updates else ():
+            metrics[name] = float(np.mean([update[name] for update in updates if name in update]))
+        if self.critic and samples:
+            values = np.concatenate([sample.completion.values for sample in samples])
+            returns = np.concatenate([sample.returns for sample in samples])
+            metrics["explained_variance"] = advantages.explained_variance(values, returns)
+        rewards = {
+            g.task.task_id: [reward for _, reward in batches.rewarded(g, rl)] for g in groups
+        }
+        return Result(
+            metrics, {id_: 4 * float(np.var(each)) for id_, each in rewards.items() if each}
+        )
+
+    def accumulate_gradients(
+        self, samples: list[Sample], is_first: bool = True, frozen: bool = False
+    ) -> dict[str, float]:
+        """The gradient of one minibatch's loss, the same on every rank however it is divided."""
+        hardware, tokens = self._hardware, sum(map(len, samples))
+        sums = torch.zeros(len(_TOKEN_MEANS) + 1, device=hardware.device)
+        # Smaller micro-batches, where that is what it takes to give each rank one.
+        budget = self._rl.micro_batch_tokens
+        if hardware.ranks > 1:
+            budget = min(budget, math.ceil(1.25 * batches.token_count(samples) / hardware.ranks))
+        for micro_batch in hardware.my_share(batches.micro_batches(samples, budget)):
+            weights = [
+                np.full(len(s), self._token_weight(s, len(samples), tokens)) for s in micro_batch
+            ]
+            with self._checkpointing():
+                loss, observed = self._token_losses(micro_batch, is_first, frozen)
+                (loss * self._tensor(weights)).sum().backward()
+            sums += observed.detach().sum(dim=1)
+        if hardware.ranks > 1:
+            parameters = self._critic_parameters + ([] if frozen else self._policy_parameters)
+            for parameter in parameters:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            hardware.sum_in_place([sums, *(parameter.grad for parameter in parameters)])  # type: ignore[misc]
+        *means, gap = (sums / tokens).tolist()
+        metrics = dict(zip(_TOKEN_MEANS, means, strict=True)) | (
+            {"sampler_gap": gap} if is_first else {}
+        )
+        unused = [*([] if self.critic else ["value_loss"]), *([] if self._reference else ["kl"])]
+        return {name: value for name, value in metrics.items() if name not in unused}
+
+    def _update(self, samples: list[Sample], is_first: bool, frozen: bool) -> dict[str, float]:
+        metrics = self.accumulate_gradients(samples, is_first, frozen)
+        for name, parameters in (
+            ("grad_norm", self._policy_parameters),
+            ("critic_grad_norm", self._critic_parameters),
+        ):
+            if parameters:
+                metrics[name] = float(nn.utils.clip_grad_norm_(parameters, self._rl.max_grad_norm))
+        if not all(map(math.isfinite, metrics.values())):
+            raise LarmError(
+                f"The loss or its gradient is not finite at step {self.step}. The checkpoints are "
+                "intact. Try a lower rl.learning_rate."
+            )
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return metrics
+
+    def _token_losses(
+        self, samples: list[Sample], is_first: bool, frozen: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and its entries for `_TOKEN_MEANS` and the sampler's gap."""
+        rl, trees, temperature = (
+            self._rl,
+            batches.to_trees(samples),
+            self._config.sampling.temperature,
+        )
+        sampled = self._tensor([sample.completion.logprobs for sample in samples])
+        value_loss = kl = torch.zeros_like(sampled)
+        with autocast(self._hardware.device, self._hardware.dtype):
+            with torch.set_grad_enabled(not frozen):
+                logprobs, entropy, hidden = score(
+                    self.policy, trees, temperature, rl.entropy_coef > 0
+                )
+            if self._reference:
+                with torch.no_grad():
+                    reference = score(self._reference, trees, temperature).logprobs
+                kl = losses.kl_estimate(logprobs, reference)
+            if self.critic:
+                old_values = self._tensor([sample.completion.values for sample in samples])
+                returns = self._tensor([sample.returns for sample in samples])
+                value_loss = losses.value_loss(
+                    self.critic(trees, hidden), old_values, returns, rl.value_clip
+                )
+
+        # Until the first update this is the policy that sampled, so any gap is rounding, which
+        # importance weights correct. After it, the sampler's record is all there is of that policy.
+        old = logprobs.detach() if is_first else sampled
+        advantage = self._tensor([sample.advantages for sample in samples])
+        advantage *= losses.importance_weights(old, sampled, rl.max_importance_weight)
+        policy_loss, clipped = losses.policy_loss(
+            logprobs, old, advantage, rl.clip_low, rl.clip_high
+        )
+        loss = policy_loss + value_loss + rl.kl_coef * kl - rl.entropy_coef * entropy
+        moved, gap = losses.kl_estimate(old, logprobs), (logprobs - sampled).abs()
+        return loss, torch.stack([policy_loss, value_loss, entropy, kl, moved, clipped, gap])
+
+    def _token_weight(self, sample: Sample, replies: int, tokens: int) -> float:
+        if self._rl.loss_average == "token":
+            return 1 / tokens
+        is_own = self._rl.loss_average == "sequence"
+        return 1 / (replies * (len(sample) if is_own else self._config.sampling.max_new_tokens))
+
+    def _tensor(self, rows: Sequence[Any]) -> Tensor:
+        return torch.tensor(np.concatenate(rows), dtype=torch.float32, device=self._hardware.device)
+
+    @contextlib.contextmanager
+    def _checkpointing(self) -> Iterator[None]:
+        """A layer checkpoints only in training mode. Its children stay out of it, and so dropout."""
+        layers = [each for each in self.policy.modules() if _checkpoints_itself(each)]
+        for layer in layers:
+            layer.training = True
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.training = False
+
+
+def _trainable(module: nn.Module | None) -> list[nn.Parameter]:
+    return [each for each in module.parameters() if each.requires_grad] if module else []
+
+
+def _checkpoints_itself(module: Any) -> bool:
+    return isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing

@@ -1,0 +1,202 @@
+"""`larm rl`: sample, grade, learn; with validation, checkpoints and every rollout on record."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from larm.common.config import Config
+from larm.common.errors import UserError
+from larm.common.logging import Progress, format_metrics, logger
+from larm.common.records import Group, Status, Task
+from larm.common.seeds import derive_seed
+from larm.data.preparation import fixed_sample
+from larm.data.task_rows import content_id
+from larm.evaluation.runner import grade_greedily, sample_rows, task_scores
+from larm.models import provenance
+from larm.models.critics import Critic, HeadCritic, LstmCritic, SeparateCritic
+from larm.models.loading import find_model, load_model
+from larm.models.sampler import Sampler
+from larm.models.stage import Stage, open_stage
+from larm.training import advantages, checkpoints
+from larm.training.curriculum import Curriculum
+from larm.training.interruption import Interrupted, StopRequest
+from larm.training.learner import Learner
+
+_LOGGED = (
+    "reward",
+    "reply_tokens",
+    "flat_groups",
+    "entropy",
+    "kl",
+    "explained_variance",
+    "valid_pass@1",
+    "seconds",
+)
+
+
+def train_rl(config: Config) -> None:
+    if not config.sampling.temperature:
+        raise UserError("RL needs replies that differ. Set sampling.temperature above 0.")
+    with open_stage(config, "rl") as stage:
+        if (stage.run.finished_steps or 0) >= config.rl.steps:
+            logger.info("This run has finished. To train further, raise rl.steps.")
+            return
+        RlRun(stage).train()
+
+
+class RlRun:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._rl = rl = stage.config.rl
+        hardware = stage.hardware
+        stage.sandbox.check()
+        tasks, self._valid = _tasks(stage)
+        self._fingerprint = content_id(*(task.prompt + task.test for task in tasks))
+        checkpoint = hardware.from_main(
+            lambda: checkpoints.checkpoint_to_resume(stage.run, self._fingerprint)
+        )
+        self._sketches = hardware.from_main(lambda: provenance.trained_on(stage.source.name, tasks))
+
+        self.learner = _new_learner(stage, checkpoint)
+        self.curriculum = Curriculum(tasks, stage.config.seed, rl.curriculum == "prioritised")
+        self._best: dict[str, float] = {"step": 0, "valid_pass@1": -1}
+        if checkpoint:
+            checkpoints.restore_learner(self.learner, checkpoint)
+            record = provenance.read_record(checkpoint)
+            self.curriculum.restore(record["curriculum"])
+            self._best = record["best"]
+            logger.info("Continuing from %s", checkpoint)
+        policy, critic = self.learner.policy, self.learner.critic
+        sampler = Sampler(policy, stage.source.chat, stage.config.sampling, hardware.dtype, critic)
+        self.interaction = stage.interaction(sampler, rl.reward)
+
+    def train(self) -> None:
+        stage, rl, learner = self._stage, self._rl, self.learner
+        is_main = stage.hardware.is_main
+        if is_main:
+            stage.run.start()
+            stage.run.rewind(learner.step)
+        with StopRequest() as stop, Progress("Step", rl.steps, learner.step) as progress:
+            while learner.step < rl.steps:
+                groups, metrics = self.step()
+                is_last, is_best = learner.step == rl.steps, False
+                if self._valid and (is_last or learner.step % rl.validate_every == 0):
+                    is_best = self._validate(metrics)
+                if is_main:
+                    stage.run.record_rollouts(learner.step, _rollout_rows(learner.step, groups))
+                    stage.run.record(metrics)
+                progress.advance(note=format_metrics(metrics, *_LOGGED))
+                must_stop = stage.hardware.any(stop.made)
+                if is_last or is_best or must_stop or learner.step % rl.save_every == 0:
+                    stage.hardware.from_main(self._save)
+                if must_stop and not is_last:
+                    raise Interrupted(learner.step)
+            final = (stage.run, learner.policy, stage.source.chat, self._sketches, learner.step)
+            stage.hardware.from_main(lambda: checkpoints.save_final(*final))
+
+    def step(self) -> tuple[list[Group], dict[str, Any]]:
+        started, version = time.perf_counter(), self.learner.step
+        tasks = self.curriculum.draw(self._rl.prompts_per_step)
+        seeds = [derive_seed(self._stage.config.seed, "rl", version, n) for n in range(len(tasks))]
+        groups = self._stage.roll_out(
+            self.interaction, tasks, seeds, self._rl.samples_per_prompt, policy_version=version
+        )
+        graded = time.perf_counter()
+        result = self.learner.learn(groups)
+        self.curriculum.update(result.priorities)
+
+        ended = time.perf_counter()
+        phases = {**self.interaction.seconds, "learn": ended - graded}
+        metrics = {
+            "step": self.learner.step,
+            "seconds": ended - started,
+            **_rollout_metrics(groups),
+        }
+        return groups, metrics | result.metrics | {
+            f"seconds_{name}": each for name, each in phases.items()
+        }
+
+    def _validate(self, metrics: dict[str, Any]) -> bool:
+        """Returns whether this is the best score so far."""
+        groups = grade_greedily(self._stage, self.learner.policy, self._valid, "Validating")
+        metrics["valid_pass@1"] = score = statistics.fmean(task_scores(groups))
+        is_best = score > self._best["valid_pass@1"]
+        if is_best:
+            self._best = {"step": self.learner.step, "valid_pass@1": score}
+        return is_best
+
+    def _save(self) -> None:
+        run = self._stage.run
+        facts = {
+            "tasks": self._fingerprint,
+            "curriculum": self.curriculum.state(),
+            "best": self._best,
+        }
+        checkpoints.save_checkpoint(
+            run, self.learner, self._stage.source.chat, self._sketches, facts
+        )
+        checkpoints.prune(run, self._rl.keep_checkpoints, int(self._best["step"]))
+
+
+def _tasks(stage: Stage) -> tuple[list[Task], list[Task]]:
+    rl = stage.config.rl
+    prepared = stage.tasks("rl", ["train", "valid"] if rl.validate_every else ["train"])
+    prepared.drop_if(
+        "train", [bool(task.defect) for task in prepared.splits["train"]], "fails verification"
+    )
+    if not rl.single_process_tasks:
+        flags = [task.single_process for task in prepared.splits["train"]]
+        prepared.drop_if("train", flags, "needs one process, and rl.single_process_tasks is off")
+    return prepared.require("train"), fixed_sample(prepared.splits.get("valid", []), rl.valid_limit)
+
+
+def _new_learner(stage: Stage, checkpoint: Path | None) -> Learner:
+    config, device = stage.config, stage.hardware.device
+    torch.manual_seed(config.seed)  # Every rank starts from the same new weights.
+    source = find_model(str(checkpoint)) if checkpoint else stage.source
+    policy = load_model(source, lora=config.lora).to(device)
+    if config.rl.activation_checkpointing:
+        policy.activation_checkpointing_enable({"use_reentrant": False})
+    critic: Critic | None = None
+    if config.rl.algorithm == "ppo":
+        width = policy.get_output_embeddings().weight.shape[1]
+        if config.rl.critic == "separate":
+            critic = SeparateCritic(width, load_model(stage.source, lora=config.lora))
+        else:
+            critic = HeadCritic(width) if config.rl.critic == "head" else LstmCritic(width)
+        critic.to(device)
+    # The policy that the run began with, its adapter included.
+    reference = load_model(stage.source).to(device) if config.rl.kl_coef else None
+    return Learner(policy, critic, reference, config, stage.hardware)
+
+
+def _rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    by_group = [[each.reward for each in g.rollouts if each.reward is not None] for g in groups]
+    rewards = [reward for group in by_group for reward in group]
+    tokens = sum(len(rollout.completion.token_ids) for rollout in rollouts)
+    statuses = [rollout.verdict.status for rollout in rollouts]
+    return {
+        "reward": statistics.fmean(rewards) if rewards else None,
+        "completion_tokens": tokens,
+        "reply_tokens": tokens / len(rollouts),
+        "cut_off": statistics.fmean(each.completion.stop_reason == "length" for each in rollouts),
+        "flat_groups": statistics.fmean(map(advantages.is_flat, by_group)),
+        **{f"status_{status}": statuses.count(status) / len(statuses) for status in Status},
+    }
+
+
+def _rollout_rows(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    for index, group in enumerate(groups):
+        for row, rollout in zip(sample_rows(group), group.rollouts, strict=True):
+            yield {
+                "step": step,
+                "group": index,
+                "prompt": group.task.prompt,
+                **row,
+                "reward": rollout.reward,
+            }
