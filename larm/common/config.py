@@ -249,6 +249,8 @@ class Config(Section):
     """Modules or `.py` files to import first, so that the builders they register can be used."""
     device: Literal["auto", "cpu"] = "auto"
     """`auto` takes a GPU where there is one."""
+    threads: Count | None = None
+    """For training on a CPU, per rank. By default the cores are divided among the ranks."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 on a GPU that has it, otherwise fp32. Trained weights stay in fp32."""
     data: DataConfig = DataConfig()

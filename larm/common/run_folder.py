@@ -17,7 +17,7 @@ from larm.common.text_files import read_versioned, replacing, write_json, write_
 FORMAT_VERSION = 1
 
 # Settings, and whole sections, that may change when a run is continued: they do not alter its steps.
-_FREE = {"output_dir", "imports", "device", "sandbox.workers", "sandbox.isolation"}
+_FREE = {"output_dir", "imports", "device", "threads", "sandbox.workers", "sandbox.isolation"}
 _IGNORED = {
     "quickstart": _FREE,
     "sft": _FREE

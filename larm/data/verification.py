@@ -12,9 +12,9 @@ from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from larm import __version__
+from larm.common.errors import SandboxError
 from larm.common.logging import Progress, logger
 from larm.common.records import Status, Task, Verdict
-from larm.common.errors import SandboxError
 from larm.data import prompts, python_source
 from larm.data.envs.formats import program_cases
 from larm.data.envs.kodcode_env import job_for, program_for

@@ -32,6 +32,7 @@ def has_fast_path(model: Any) -> bool:
     return (
         config.model_type in _FAST_MODELS
         and rope.get("rope_type") not in _BATCH_DEPENDENT_ROPE
+        and type(model.get_output_embeddings()) is torch.nn.Linear  # No adapter on it.
         and not getattr(config, "reorder_and_upcast_attn", False)
     )
 

@@ -1,22 +1,27 @@
 """The device, the precision and the other ranks of this job."""
 
 import contextlib
+import ctypes
 import datetime
 import os
+import platform
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 
 from larm.common.config import Config
+from larm.common.cores import cores_for_this_rank
 from larm.common.errors import LarmError
 
 Item = TypeVar("Item")
 
 # The other ranks wait while the first verifies a data set, which can take hours.
 _PATIENCE = datetime.timedelta(hours=12)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Hardware:
@@ -36,6 +41,8 @@ class Hardware:
         )
         use_bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
         self.dtype = torch.bfloat16 if use_bf16 else torch.float32
+        if on_cpu:
+            _tune_for_cpu(config.threads)
 
     def __str__(self) -> str:
         return f"{self.ranks} x {self.device.type}, {str(self.dtype).removeprefix('torch.')}"
@@ -75,3 +82,18 @@ def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractCon
     return (
         contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
     )
+
+
+def _tune_for_cpu(threads: int | None) -> None:
+    # `accelerate launch` and torchrun assume a GPU, and leave each rank a single thread.
+    is_launched = {"ACCELERATE_MIXED_PRECISION", "TORCHELASTIC_RUN_ID"} & os.environ.keys()
+    if not threads and is_launched and os.environ.get("OMP_NUM_THREADS") == "1":
+        threads_per_core = (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1)
+        threads = max(1, cores_for_this_rank() // max(1, threads_per_core))
+    if threads:
+        torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each large tensor is mapped anew, and the kernel zeroes it page by page.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,17 +1,14 @@
 """The training pass: log-probabilities, entropies and hidden states for each token of each reply."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
-from larm.models import attention
+from larm.models import attention, logprobs
 from larm.models.packing import Packed, Tree
-
-_LOGITS_AT_ONCE = 1 << 25
 
 
 class Scores(NamedTuple):
@@ -22,25 +19,15 @@ class Scores(NamedTuple):
     hidden: Tensor
 
 
-def score(
-    model: Any, trees: Sequence[Tree], temperature: float, entropy_grad: bool = False
-) -> Scores:
+def score(model: Any, trees: Sequence[Tree], temperature: float) -> Scores:
     replies = [token for tree in trees for reply in tree.replies for token in reply]
     targets = torch.tensor(replies, device=model.device)
     if attention.has_fast_path(model):
-        hidden = inputs = reply_states(model, trees)
-        to_logits: Callable[[Tensor], Tensor] = model.get_output_embeddings()
-    else:  # Such a model may scale or cap its logits, so it has to compute them itself.
-        hidden, inputs = _general_forward(model, trees)
-        to_logits = torch.nn.Identity()
-    size = max(1, _LOGITS_AT_ONCE // model.config.get_text_config().vocab_size)
-    # A chunk's logits are dropped at once, and computed again in the backward pass.
-    chunks = [
-        checkpoint(_score_chunk, to_logits, *chunk, temperature, entropy_grad, use_reentrant=False)
-        for chunk in zip(inputs.split(size), targets.split(size), strict=True)
-    ]
-    logprobs, entropy = (torch.cat(each) for each in zip(*chunks, strict=True))
-    return Scores(logprobs, entropy, hidden)
+        hidden, weight = reply_states(model, trees), model.get_output_embeddings().weight
+        return Scores(*logprobs.from_hidden(hidden, weight, targets, temperature), hidden)
+    # Such a model may scale or cap its logits, so it has to compute them itself.
+    hidden, logits = _general_forward(model, trees)
+    return Scores(*logprobs.from_logits(logits, targets, temperature), hidden)
 
 
 def reply_states(model: Any, trees: Sequence[Tree]) -> Tensor:
@@ -50,19 +37,6 @@ def reply_states(model: Any, trees: Sequence[Tree]) -> Tensor:
     packed = Packed(trees, model.device)
     hidden = attention.hidden_states(model, packed, packed.token_ids, packed.positions)
     return hidden[0].index_select(0, packed.predictors)
-
-
-def _score_chunk(
-    to_logits: Callable[[Tensor], Tensor],
-    inputs: Tensor,
-    targets: Tensor,
-    temperature: float,
-    entropy_grad: bool,
-) -> tuple[Tensor, Tensor]:
-    logprobs = torch.log_softmax(to_logits(inputs).float() / temperature, dim=-1)
-    chosen = logprobs.gather(1, targets[:, None])[:, 0]
-    logprobs = logprobs if entropy_grad else logprobs.detach()
-    return chosen, -(logprobs.exp() * logprobs).nansum(dim=-1)
 
 
 def _general_forward(model: Any, trees: Sequence[Tree]) -> tuple[Tensor, Tensor]:

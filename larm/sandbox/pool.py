@@ -3,13 +3,13 @@
 import hashlib
 import json
 import logging
-import os
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from larm.common.config import SandboxConfig
+from larm.common.cores import cores_for_this_rank
 from larm.common.errors import SandboxError
 from larm.common.records import Status, Verdict
 from larm.sandbox.connection import Connection, WorkerLost, cannot_confine
@@ -27,7 +27,7 @@ class Sandbox:
 
     def __init__(self, config: SandboxConfig | None = None) -> None:
         self.config = config or SandboxConfig()
-        self.workers = self.config.workers or _cores_for_this_rank()
+        self.workers = self.config.workers or cores_for_this_rank()
         self._threads = ThreadPoolExecutor(self.workers, thread_name_prefix="larm-sandbox")
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
@@ -124,8 +124,3 @@ def _went_wrong(future: Future[Verdict]) -> bool:
     if future.cancelled() or future.exception():
         return True
     return future.result().status is Status.SANDBOX_ERROR
-
-
-def _cores_for_this_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))

@@ -5,6 +5,7 @@ pass through the memory that solution processes inherit.
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import json
@@ -30,6 +31,9 @@ _PRELOADED = (
 )
 _CONFINED = b"confined"
 _DONE = b"."
+# os.fork repairs the interpreter's threads and locks in the child, which doubles its cost. A worker
+# has one thread, so there is nothing to repair.
+_fork = ctypes.PyDLL(None).fork
 # A worker inherits none and opens about a dozen.
 _ABOVE_ALL_DESCRIPTORS = 256
 
@@ -97,9 +101,11 @@ class Worker:
         set_up: Callable[[], None] | None = None,
     ) -> None:
         line, child_line = socket.socketpair()
-        pid = os.fork()
+        pid = _fork()
         if pid == 0:
             self._be_child(child_line, seconds, keep, main, set_up)
+        if pid < 0:
+            raise OSError("cannot fork")
         child_line.close()
         children[pid] = line
         with contextlib.suppress(OSError):  # The child does this too; either may come first.

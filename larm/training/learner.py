@@ -154,9 +154,7 @@ class Learner:
         value_loss = kl = torch.zeros_like(sampled)
         with autocast(self._hardware.device, self._hardware.dtype):
             with torch.set_grad_enabled(not frozen):
-                logprobs, entropy, hidden = score(
-                    self.policy, trees, temperature, rl.entropy_coef > 0
-                )
+                logprobs, entropy, hidden = score(self.policy, trees, temperature)
             if self._reference:
                 with torch.no_grad():
                     reference = score(self._reference, trees, temperature).logprobs
@@ -176,7 +174,9 @@ class Learner:
         policy_loss, clipped = losses.policy_loss(
             logprobs, old, advantage, rl.clip_low, rl.clip_high
         )
-        loss = policy_loss + value_loss + rl.kl_coef * kl - rl.entropy_coef * entropy
+        loss = policy_loss + value_loss + rl.kl_coef * kl
+        if rl.entropy_coef:  # Its gradient is costly.
+            loss = loss - rl.entropy_coef * entropy
         moved, gap = losses.kl_estimate(old, logprobs), (logprobs - sampled).abs()
         return loss, torch.stack([policy_loss, value_loss, entropy, kl, moved, clipped, gap])
 

@@ -1,0 +1,216 @@
+"""larm's RL step against TRL's `GRPOTrainer`, in turn, on the same KodCode prompts.
+
+Same tokens: both sample to EOS and train on every group. Compared by completion tokens a second.
+In use: larm's defaults, against TRL with one `python -m pytest` per sample. By samples a second.
+Each contender runs in a process of its own, so that its peak memory is its own.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from rich.table import Table
+
+from benchmarks.common import kodcode_tasks, plain_pytest_job
+from larm.common.config import Config
+from larm.common.config_loading import load_config
+from larm.common.logging import console
+from larm.data.envs.extraction import extract_code
+from larm.sandbox.pool import Sandbox
+
+SAME_TOKENS = ["sampling.stop_at_code_end=false", "rl.skip_flat_groups=false"]
+LARM = {
+    "grpo-same": ["rl.algorithm=grpo", *SAME_TOKENS],
+    "ppo-same": ["rl.algorithm=ppo", *SAME_TOKENS],
+    "grpo-in-use": ["rl.algorithm=grpo"],
+    "ppo-in-use": ["rl.algorithm=ppo"],
+}
+TRL_MICRO_BATCH = 4
+
+
+def run_larm(args: argparse.Namespace, folder: str) -> Counter:
+    from larm.data.envs.kodcode_env import KodCodeEnv
+    from larm.data.interactions.singleturn_interaction import SingleTurnInteractionManager
+    from larm.models.critics import HeadCritic
+    from larm.models.hardware import Hardware
+    from larm.models.loading import find_model, load_model
+    from larm.models.sampler import Sampler
+    from larm.training.learner import Learner
+
+    config = load_config(
+        [*LARM[args.contender], f"sampling.max_new_tokens={args.tokens}", *args.set]
+    )
+    hardware, source = Hardware(config), find_model(args.model)
+    policy = load_model(source).to(hardware.device)
+    is_ppo = config.rl.algorithm == "ppo"
+    critic = HeadCritic(policy.config.hidden_size).to(hardware.device) if is_ppo else None
+    learner = Learner(policy, critic, None, config, hardware)
+    sampler = Sampler(policy, source.chat, config.sampling, hardware.dtype, critic)
+    tasks, totals = kodcode_tasks(args.steps * args.prompts), Counter()
+    with Sandbox() as sandbox:
+        sandbox.check()
+        interaction = SingleTurnInteractionManager(sampler, KodCodeEnv(sandbox))
+        for first in range(0, len(tasks), args.prompts):
+            started, seeds = time.perf_counter(), range(first, first + args.prompts)
+            groups = interaction.run(tasks[first : first + args.prompts], args.samples, seeds)
+            learner.learn(groups)
+            totals.update(interaction.seconds, step=time.perf_counter() - started)
+            totals["tokens"] += sum(len(r.completion.token_ids) for g in groups for r in g.rollouts)
+    return totals
+
+
+def run_trl(args: argparse.Namespace, folder: str) -> Counter:
+    import torch
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM
+    from trl import GRPOConfig, GRPOTrainer
+
+    totals: Counter = Counter()
+    sandbox = Sandbox()
+    sandbox.check()
+
+    def reward(
+        completions: list, completion_ids: list, test: list[str], **_: object
+    ) -> list[float]:
+        started = time.perf_counter()
+        codes = [extract_code(each[0]["content"]) or "" for each in completions]
+        # A number in each makes it a new job: this baseline remembers no verdicts.
+        jobs = [
+            plain_pytest_job((f"{code}\n# {started} {n}", tests))
+            for n, (code, tests) in enumerate(zip(codes, test, strict=True))
+        ]
+        rewards = [float(f.result().passed) for f in [sandbox.submit(job) for job in jobs]]
+        totals.update(grade=time.perf_counter() - started, tokens=sum(map(len, completion_ids)))
+        return rewards
+
+    class Timed(GRPOTrainer):
+        def _generate(self, *arguments: object, **options: object) -> object:
+            started = time.perf_counter()
+            result = super()._generate(*arguments, **options)
+            totals["sample"] += time.perf_counter() - started
+            return result
+
+    rows = [
+        {"prompt": [{"role": "user", "content": task.prompt}], "test": task.test}
+        for task in kodcode_tasks(args.steps * args.prompts)
+    ]
+    defaults, on_gpu = Config(), torch.cuda.is_available()
+    settings = GRPOConfig(
+        folder,
+        max_steps=args.steps,
+        num_generations=args.samples,
+        per_device_train_batch_size=TRL_MICRO_BATCH,
+        gradient_accumulation_steps=args.prompts * args.samples // TRL_MICRO_BATCH,
+        max_completion_length=args.tokens,
+        temperature=defaults.sampling.temperature,
+        learning_rate=defaults.rl.learning_rate,
+        shuffle_dataset=False,
+        activation_checkpointing=False,
+        bf16=on_gpu,
+        use_cpu=not on_gpu,
+        save_strategy="no",
+    )
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    trainer = Timed(model, reward, settings, Dataset.from_list(rows))
+    started = time.perf_counter()
+    trainer.train()
+    totals["step"] = time.perf_counter() - started
+    sandbox.close()
+    return totals
+
+
+def measure(args: argparse.Namespace) -> None:
+    import torch
+
+    with tempfile.TemporaryDirectory() as folder:
+        totals = (run_trl if args.contender == "trl" else run_larm)(args, folder)
+    on_gpu = torch.cuda.is_available()
+    host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    totals["memory"] = torch.cuda.max_memory_allocated() if on_gpu else host_peak
+    print(json.dumps(totals))
+
+
+def machine_and_model(model: str) -> tuple[float, int]:
+    """The matrix-multiply rate in FLOP/s, and the model's number of weights."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    on_gpu = torch.cuda.is_available()
+    size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if on_gpu else (2048, {})
+    matrix, times = torch.randn(size, size, **options), []
+    for _ in range(10):
+        started = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        times.append(time.perf_counter() - started)
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(model)
+        ).num_parameters()
+    return 2 * size**3 / min(times), weights
+
+
+def report(results: dict[str, dict], args: argparse.Namespace) -> None:
+    rate, weights = machine_and_model(args.model)
+    samples = args.steps * args.prompts * args.samples
+    headings = "Sample s|Grade s|Train s|Step s|Tokens|Tokens/s|Samples/s|Peak GB|Of matmul rate"
+    table = Table(
+        "", *headings.split("|"), title=f"Means of {args.steps} steps; {rate / 1e9:.0f} GFLOP/s"
+    )
+    for name, each in results.items():
+        train = each["step"] - each["sample"] - each["grade"]
+        per_step = (each["sample"], each["grade"], train, each["step"], each["tokens"])
+        # 2 operations a weight to sample a token, and 6 to train on it. Prompts are not counted.
+        share = 8 * weights * each["tokens"] / each["step"] / rate
+        table.add_row(
+            name,
+            *(f"{value / args.steps:.1f}" for value in per_step),
+            f"{each['tokens'] / each['step']:.1f}",
+            f"{samples / each['step']:.2f}",
+            f"{each['memory'] / 1e9:.2f}",
+            "" if name.endswith("in-use") else f"{share:.0%}",
+        )
+    console().print(table)
+    if results.keys() >= {"trl", *LARM}:
+        trl, same = results["trl"], results["grpo-same"]
+        # TRL's slow reward is no part of this comparison, while larm's own grading is.
+        theirs = trl["tokens"] / (trl["step"] - trl["grade"])
+        print(f"Same tokens: {same['tokens'] / same['step'] / theirs:.2f} times TRL")
+        for name in ("grpo-in-use", "ppo-in-use"):
+            print(f"{name}: {trl['step'] / results[name]['step']:.2f} times TRL")
+        print(f"Peak memory: {same['memory'] / trl['memory']:.0%} of TRL's")
+        ppo = results["ppo-same"]
+        cost = ppo["step"] / ppo["tokens"] / (same["step"] / same["tokens"])
+        print(f"A PPO step costs {cost:.2f} GRPO steps, token for token")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=Config().model)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--prompts", type=int, default=2, help="per step")
+    parser.add_argument("--samples", type=int, default=8, help="per prompt")
+    parser.add_argument("--tokens", type=int, default=256, help="at most, per reply")
+    parser.add_argument("--only", nargs="+", default=["trl", *LARM], choices=["trl", *LARM])
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for larm")
+    parser.add_argument("--contender", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.contender:
+        measure(args)
+        return
+    results = {}
+    for name in args.only:
+        command = [sys.executable, "-m", "benchmarks.rl_step", *sys.argv[1:], "--contender", name]
+        output = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[1])
+        results[name] = json.loads(output.splitlines()[-1])
+        print(name, results[name], flush=True)
+    report(results, args)
+
+
+if __name__ == "__main__":
+    main()

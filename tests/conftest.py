@@ -1,0 +1,64 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from benchmarks.common import DATA
+from larm.common.config import SandboxConfig
+from larm.common.records import Task
+from larm.data.envs.kodcode_env import KodCodeEnv
+from larm.sandbox.pool import Sandbox
+from tests import support
+
+settings.register_profile("larm", derandomize=True, deadline=None, database=None)
+settings.load_profile("larm")
+os.environ |= {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["LARM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not DATA.is_dir():
+        pytest.skip(f"the real data is not in {DATA}; set LARM_TEST_DATA")
+    return DATA
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    with Sandbox(SandboxConfig(workers=2)) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="session")
+def grade(sandbox):
+    def grade(reply, test, **task):
+        return KodCodeEnv(sandbox).submit(Task("task", "", test, **task), reply).result()
+
+    return grade
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return support.save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def task_file(tmp_path_factory):
+    return support.write_lines(
+        tmp_path_factory.mktemp("tasks") / "tasks.jsonl", support.starter_rows(24)
+    )
+
+
+@pytest.fixture
+def log(caplog):
+    """What larm logs, whether or not an earlier test has configured its logger."""
+    from larm.common.logging import logger
+
+    logger.addHandler(caplog.handler)
+    caplog.set_level("INFO", "larm")
+    yield caplog
+    logger.removeHandler(caplog.handler)

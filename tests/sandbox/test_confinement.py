@@ -1,0 +1,183 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from larm.common.config import SandboxConfig
+from larm.common.errors import UserError
+from larm.common.records import Status
+from larm.sandbox import connection, scratch
+from larm.sandbox.confinement.landlock import Landlock
+from larm.sandbox.confinement.paths import Paths
+from larm.sandbox.job import Job
+from larm.sandbox.pool import Sandbox
+from larm.sandbox.probes import try_guards
+
+TRY_GUARDS = """
+import json, os, sys
+from larm.common.config import SandboxConfig
+from larm.sandbox.probes import try_guards
+guards = try_guards(SandboxConfig(isolation=sys.argv[1]))
+print(json.dumps([os.getuid(), {guard.name: guard.holds or guard.evidence for guard in guards}]))
+"""
+CALL = "def test_it(): attempt()"
+
+
+@pytest.mark.parametrize("isolation", ["landlock", "namespaces"])
+@pytest.mark.parametrize("user", ["root", "ordinary"])
+def test_every_guard_holds(isolation, user):
+    if user == "root" and os.getuid():
+        pytest.skip("not running as root")
+    drop = (
+        [Path(__file__).with_name("as_nobody.py")] if user == "ordinary" and not os.getuid() else []
+    )
+    result = subprocess.run(
+        [sys.executable, *drop, "-c", TRY_GUARDS, isolation], capture_output=True, text=True
+    )
+    if "cannot confine" in result.stderr and not os.environ.get("CI"):
+        pytest.skip(f"this machine has no {isolation}")
+    assert result.returncode == 0, result.stderr
+    uid, guards = json.loads(result.stdout)
+    assert (uid == 0) == (user == "root")
+    assert guards == dict.fromkeys(guards, True)
+
+
+def test_the_probes_notice_missing_guards():
+    broken = {
+        guard.name for guard in try_guards(SandboxConfig(isolation="none")) if not guard.holds
+    }
+    assert broken >= {"no network", "no reads outside", "no writes outside", "no signals"}
+
+
+@pytest.fixture(scope="module", params=["auto", "namespaces"])
+def small(request):
+    config = SandboxConfig(workers=1, timeout=1, memory_mb=256, disk_mb=4, isolation=request.param)
+    with Sandbox(config) as sandbox:
+        try:
+            sandbox.check()
+        except UserError as error:
+            pytest.skip(str(error))
+        yield sandbox
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        "os.remove(FILE)",
+        "os.rename(FILE, 'mine')",
+        "os.link(FILE, 'mine')",
+        "os.symlink(FILE, 'mine'); open('mine').read()",
+        "os.symlink(FILE, 'mine'); os.chmod('mine', 0)",
+        "os.truncate(FILE, 0)",
+        "os.open(FILE, os.O_RDONLY | os.O_TRUNC)",
+        "os.utime(FILE, (0, 0))",
+        "os.chown(FILE, 1, 1)",
+        "os.setxattr(FILE, 'user.x', b'1')",
+        "os.listdir(os.path.dirname(FILE))",
+        "os.mknod('device', 0o020600, os.makedev(1, 3))",
+        "socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)",
+        "fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, os.getppid())",
+        "os.kill(os.getppid(), 0)",
+        "resource.prlimit(os.getppid(), resource.RLIMIT_CORE)",
+        "os.memfd_create('uncounted')",
+        "os.chroot('.')",
+    ],
+)
+def test_roundabout_ways_out_are_closed(small, tmp_path, attempt):
+    file = tmp_path / "file"
+    file.write_text("kept")
+    before = file.stat()
+    code = f"import fcntl, os, resource, socket\nFILE = {str(file)!r}\ndef attempt(): {attempt}"
+    verdict = small.submit(Job(code, CALL)).result()
+    assert "[Errno" in verdict.detail
+    assert file.stat() == before and file.read_text() == "kept"
+
+
+@pytest.mark.parametrize(
+    ("attempt", "status", "word"),
+    [
+        ("while True: print('x' * 10_000)", Status.FAILED, "too large"),
+        ("open('big', 'wb').write(bytes(8 << 20))", Status.FAILED, "too large"),
+        (
+            "[open(str(n), 'w').close() for n in range(11_000)]; time.sleep(1)",
+            Status.ERROR,
+            "many files",
+        ),
+        (
+            "files = [tempfile.TemporaryFile() for _ in range(9)]\n"
+            "    [file.write(bytes(1 << 20)) for file in files]; time.sleep(1)",
+            Status.ERROR,
+            "many files",
+        ),
+        (
+            "m = mmap.mmap(-1, 400 << 20)\n    while m.write(bytes(1 << 20)): time.sleep(0.5 * (m.tell() > 350 << 20))",
+            Status.MEMORY,
+            "memory",
+        ),
+        ("os.fork(); os.fork(); x = b'x' * (100 << 20); time.sleep(1)", Status.MEMORY, "memory"),
+        (
+            "[threading.Thread(target=time.sleep, args=[9]).start() for _ in range(99)]",
+            Status.FAILED,
+            "thread",
+        ),
+    ],
+)
+def test_floods_are_capped(small, attempt, status, word):
+    code = f"import mmap, os, tempfile, threading, time\nthreading.stack_size(1 << 16)\ndef attempt():\n    {attempt}"
+    verdict = small.submit(Job(code, CALL, time_scale=5)).result()
+    assert verdict.status is status and word in verdict.detail, verdict
+    assert len(verdict.output) < 3000
+
+
+def test_one_job_leaves_nothing_for_the_next(small):
+    litter = "import os\ndef attempt():\n    os.mkdir('closed', 0)\n    for _ in range(1500):\n        os.mkdir('d'); os.chdir('d')"
+    small.submit(Job(litter, CALL)).result()
+    assert (
+        small.submit(Job("import os\ndef attempt(): assert not os.listdir()", CALL)).result().passed
+    )
+
+
+def test_numpy_works_under_the_default_memory_cap(sandbox):
+    code = "import numpy as np\ndef attempt(): assert (np.ones((500, 500)) @ np.ones((500, 500))).max() == 500"
+    assert sandbox.submit(Job(code, CALL)).result().passed
+
+
+def test_a_package_with_answers_is_hidden_among_readable_ones(tmp_path):
+    for name in ("open", "hidden", "work"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text("text")
+    try:
+        rules = Landlock(Paths((tmp_path,), (tmp_path / "hidden",), tmp_path / "work"))
+    except OSError:
+        pytest.skip("this machine has no Landlock")
+    pid = os.fork()
+    if not pid:
+        readable = 0
+        try:
+            rules.enter()
+            for name in ("open", "hidden"):
+                readable += bool((tmp_path / name / "file").read_text())
+        finally:
+            os._exit(readable)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+
+
+def test_a_machine_without_guards_refuses_and_names_the_setting(monkeypatch):
+    pretend = "import platform; platform.machine = lambda: 'mips'\n"
+    monkeypatch.setattr(connection, "_BOOTSTRAP", pretend + connection._BOOTSTRAP)
+    with Sandbox() as sandbox, pytest.raises(UserError, match=r"sandbox\.isolation=none"):
+        sandbox.check()
+    with Sandbox(SandboxConfig(isolation="none")) as sandbox:
+        assert sandbox.check() == "none"
+
+
+def test_emptying_does_not_follow_links(tmp_path):
+    (tmp_path / "outside").mkdir()
+    (tmp_path / "outside" / "file").touch()
+    (tmp_path / "work" / "0").mkdir(parents=True)
+    (tmp_path / "work" / "0" / "link").symlink_to(tmp_path / "outside")
+    scratch.empty(tmp_path / "work")
+    assert not os.listdir(tmp_path / "work") and (tmp_path / "outside" / "file").exists()
