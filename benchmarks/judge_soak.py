@@ -1,4 +1,4 @@
-"""Many gradings, with timeouts and crashes among them: does memory stay flat, and is anything left?"""
+"""Many gradings, timeouts and crashes among them: does memory stay flat, and is anything left?"""
 
 import argparse
 import tempfile

@@ -45,7 +45,7 @@ _Loader.add_implicit_resolver(
 
 
 def load_config(words: Sequence[str], recipe: str | None = None) -> Config:
-    """`words` are the command line's: at most one file, then overrides. `recipe` lies under both."""
+    """`words` are the command line's: at most one file, and overrides. `recipe` lies under both."""
     files = [word for word in words if not _KEY_AND_VALUE.fullmatch(word)]
     if len(files) > 1:
         raise UserError(

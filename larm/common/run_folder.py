@@ -16,7 +16,7 @@ from larm.common.text_files import read_versioned, replacing, write_json, write_
 
 FORMAT_VERSION = 1
 
-# Settings, and whole sections, that may change when a run is continued: they do not alter its steps.
+# Settings, and whole sections, that may change when a run is continued: they alter no step.
 _FREE = {"output_dir", "imports", "device", "threads", "sandbox.workers", "sandbox.isolation"}
 _IGNORED = {
     "quickstart": _FREE,

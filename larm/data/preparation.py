@@ -57,7 +57,7 @@ def prepare(
     wanted: Sequence[str] = SPLITS,
     limit: int | None = None,
 ) -> Prepared:
-    """Build, decontaminate and verify the `wanted` splits. `limit` spares work on unneeded tasks."""
+    """Build, decontaminate and verify the `wanted` splits. `limit` spares needless work."""
     config = builder.config
     built = builder.build_tasks(mode)
     dropped = list(builder.dropped) if isinstance(builder, TableBuilder) else []

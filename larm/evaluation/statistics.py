@@ -12,7 +12,7 @@ Interval = tuple[float, float]
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a pass (Chen et al. 2021)."""
+    """The chance of a pass among k samples drawn without replacement (Chen et al. 2021)."""
     if not 1 <= k <= samples:
         raise ValueError(f"pass@{k} needs at least {k} samples, not {samples}")
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

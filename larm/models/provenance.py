@@ -1,4 +1,4 @@
-"""What larm stores beside a model's weights: a format version, and what the model was trained on."""
+"""What larm stores beside a model's weights: a format version, and what it was trained on."""
 
 from collections.abc import Sequence
 from pathlib import Path

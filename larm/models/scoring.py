@@ -1,4 +1,4 @@
-"""The training pass: log-probabilities, entropies and hidden states for each token of each reply."""
+"""The training pass: log-probabilities, entropies and hidden states for each reply token."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

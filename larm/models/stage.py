@@ -1,4 +1,4 @@
-"""What SFT, RL and evaluation all begin with: a folder, a sandbox, a model's tokenizer and tasks."""
+"""What SFT, RL and evaluation begin with: a folder, a sandbox, a model's tokenizer and tasks."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

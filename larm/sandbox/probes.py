@@ -107,7 +107,7 @@ def _targets() -> Iterator[dict[str, tuple[str, str]]]:
                 "MemoryError|of memory",
             ),
             "processes are capped": (
-                "for _ in range(12):\n    if not os.fork():\n        time.sleep(1)\n        os._exit(0)",
+                "for _ in range(12):\n    if not os.fork(): time.sleep(1); os._exit(0)",
                 "BlockingIOError|processes",
             ),
             "disk is capped": (

@@ -41,7 +41,7 @@ def to_samples(groups: Sequence[Group], config: RlConfig) -> list[Sample]:
     for index, group in enumerate(groups):
         pairs = rewarded(group, config)
         rewards = [reward for _, reward in pairs]
-        # With one reply to a prompt, PPO's critic is the only baseline, and no group counts as flat.
+        # With one reply to a prompt, PPO's critic is the baseline, and no group counts as flat.
         if config.skip_flat_groups and len(group.rollouts) > 1 and advantages.is_flat(rewards):
             continue
         if config.algorithm == "ppo":

@@ -191,7 +191,7 @@ class Learner:
 
     @contextlib.contextmanager
     def _checkpointing(self) -> Iterator[None]:
-        """A layer checkpoints only in training mode. Its children stay out of it, and so dropout."""
+        """A layer checkpoints only in training mode. Its children, and so dropout, stay off."""
         layers = [each for each in self.policy.modules() if _checkpoints_itself(each)]
         for layer in layers:
             layer.training = True

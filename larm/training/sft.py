@@ -45,7 +45,7 @@ def train_sft(config: Config) -> None:
 
 
 def encode_example(task: Task, chat: Chat) -> dict[str, list[int]]:
-    """Labels are given by position, so the closing token keeps its own even if it is also padding."""
+    """Labels go by position, so the closing token keeps its own even if it is also padding."""
     prompt, reply = chat.encode_prompt(task.prompt), chat.encode_reply(task.completion)
     return {"input_ids": [*prompt, *reply], "labels": [_IGNORED] * len(prompt) + [*reply]}
 
@@ -171,7 +171,7 @@ class _Recorder(transformers.TrainerCallback):
             return
         if not np.isfinite(logs["loss"]):
             raise LarmError(
-                f"The loss is not finite at step {state.global_step}. Try a lower sft.learning_rate."
+                f"The loss is not finite at step {state.global_step}. Lower sft.learning_rate."
             )
         now = time.perf_counter()
         metrics = {"step": state.global_step, "seconds": now - self._step_started, **logs}

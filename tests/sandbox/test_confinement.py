@@ -113,7 +113,8 @@ def test_roundabout_ways_out_are_closed(small, tmp_path, attempt):
             "many files",
         ),
         (
-            "m = mmap.mmap(-1, 400 << 20)\n    while m.write(bytes(1 << 20)): time.sleep(0.5 * (m.tell() > 350 << 20))",
+            "m = mmap.mmap(-1, 400 << 20)\n"
+            "    while m.write(bytes(1 << 20)): time.sleep(0.5 * (m.tell() > 350 << 20))",
             Status.MEMORY,
             "memory",
         ),
@@ -126,14 +127,16 @@ def test_roundabout_ways_out_are_closed(small, tmp_path, attempt):
     ],
 )
 def test_floods_are_capped(small, attempt, status, word):
-    code = f"import mmap, os, tempfile, threading, time\nthreading.stack_size(1 << 16)\ndef attempt():\n    {attempt}"
+    code = "import mmap, os, tempfile, threading, time\nthreading.stack_size(1 << 16)\n"
+    code += f"def attempt():\n    {attempt}"
     verdict = small.submit(Job(code, CALL, time_scale=5)).result()
     assert verdict.status is status and word in verdict.detail, verdict
     assert len(verdict.output) < 3000
 
 
 def test_one_job_leaves_nothing_for_the_next(small):
-    litter = "import os\ndef attempt():\n    os.mkdir('closed', 0)\n    for _ in range(1500):\n        os.mkdir('d'); os.chdir('d')"
+    litter = "import os\ndef attempt():\n    os.mkdir('closed', 0)\n"
+    litter += "    for _ in range(1500):\n        os.mkdir('d'); os.chdir('d')"
     small.submit(Job(litter, CALL)).result()
     assert (
         small.submit(Job("import os\ndef attempt(): assert not os.listdir()", CALL)).result().passed
@@ -141,7 +144,7 @@ def test_one_job_leaves_nothing_for_the_next(small):
 
 
 def test_numpy_works_under_the_default_memory_cap(sandbox):
-    code = "import numpy as np\ndef attempt(): assert (np.ones((500, 500)) @ np.ones((500, 500))).max() == 500"
+    code = "import numpy\nx = numpy.ones((500, 500))\ndef attempt(): assert (x @ x).max() == 500"
     assert sandbox.submit(Job(code, CALL)).result().passed
 
 

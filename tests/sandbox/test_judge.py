@@ -93,18 +93,16 @@ def holds(start, end):
     small, large = gc.get_objects()[::50] + [[]], [bytes(5000)]
     pages = {(id(x) >> 20 << 20) + n * 4096 for x in small + large for n in range(-256, 512)}
     for page in filter(mapped, pages):
-        if os.write(null[1], (ctypes.c_char * 4096).from_address(page)) and (data := os.read(null[0], 4096)):
+        if copied(page) and (data := os.read(pipe[0], 4096)):
             at = data.find(start)
             while at >= 0:
                 if data[at + len(start) : at + len(start) + len(end)] == end[::-1]: return True
                 at = data.find(start, at + 1)
     return False
-import types; null = os.pipe()
-real_write = os.write
-def safe_write(descriptor, data):
-    try: return real_write(descriptor, data)
+def copied(page):
+    try: return os.write(pipe[1], (ctypes.c_char * 4096).from_address(page))
     except OSError: return 0
-os = types.SimpleNamespace(write=safe_write, read=os.read)
+pipe = os.pipe()
 PLANTED = b"planted-" + bytes(reversed(b"eulav"))
 """
     test = (
@@ -153,7 +151,8 @@ def test_a_missing_function_is_named(grade):
 
 def test_one_process_is_flagged(grade):
     code = "import random\ndef roll(): return random.randint(1, 6)"
-    test = "from unittest.mock import patch\ndef test_it():\n    with patch('random.randint', return_value=9):\n        assert roll() == 9"
+    test = "from unittest.mock import patch\n@patch('random.randint', return_value=9)\n"
+    test += "def test_it(randint): assert roll() == 9"
     assert not grade(code, test).passed
     verdict = grade(code, test, single_process=True)
     assert verdict.passed and verdict.single_process
@@ -164,3 +163,18 @@ def test_rewards(sandbox, grade):
     assert [KodCodeEnv(sandbox, kind).reward(half) for kind in ("all", "fraction")] == [0, 0.5]
     assert KodCodeEnv(sandbox, "fraction").reward(grade(ADD, TEST_ADD)) == 1
     assert KodCodeEnv(sandbox, "fraction").reward(grade("No idea, sorry.", TEST_ADD)) == 0
+
+
+def test_copying_a_file_with_its_mode_and_times_works(grade):
+    code = "import shutil\ndef copy(): shutil.copy2('a', 'b')"
+    test = "def test_it():\n    open('a', 'w').close()\n    copy()\n    open('b').close()"
+    assert grade(code, test).passed
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["os.getcwd", "os.read", "os.write", "json.dumps", "json.loads", "builtins.open", "time.time"],
+)
+def test_patching_a_library_does_not_disturb_the_judge(grade, target):
+    test = f"from unittest.mock import patch\ndef test_it():\n    with patch({target!r}):\n"
+    assert grade(ADD, test + "        assert add([1], [2]) == [1, 2]").passed

@@ -6,27 +6,22 @@ from typing import Any, Protocol
 
 from larm.sandbox.bridge.channel import BridgeError
 
-_BINARY = ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod", "pow", "lshift", "rshift", "and", "or", "xor"]
 
-ARITHMETIC = frozenset(f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i"))
-COMPARISONS = frozenset(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge"))
-CONVERSIONS = frozenset(
-    f"__{name}__"
-    for name in ["abs", "neg", "pos", "invert", "round", "floor", "ceil", "trunc", "int", "float", "complex", "index", "bool"]
-)
-CONTAINER = frozenset(
-    f"__{name}__" for name in ["len", "iter", "reversed", "contains", "getitem", "setitem", "delitem", "hash"]
-)
-OTHER = frozenset(
-    f"__{name}__"
-    for name in ["call", "next", "enter", "exit", "str", "repr", "format", "bytes", "fspath", "missing", "aiter", "anext", "aenter", "aexit"]
-)
+def _special(names: str) -> frozenset[str]:
+    return frozenset(f"__{name}__" for name in names.split())
+
+
+_BINARY = _special("add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor")
+
+ARITHMETIC = frozenset(f"__{side}{name[2:]}" for name in _BINARY for side in ("", "r", "i"))
+COMPARISONS = _special("eq ne lt le gt ge")
+CONVERSIONS = _special("abs neg pos invert round floor ceil trunc int float complex index bool")
+CONTAINER = _special("len iter reversed contains getitem setitem delitem hash")
+OTHER = _special("call next enter exit str repr format bytes fspath missing")
+OTHER |= _special("aiter anext aenter aexit")
 OPERATORS = ARITHMETIC | COMPARISONS | CONVERSIONS | CONTAINER | OTHER
 
-DESCRIPTIVE = frozenset(
-    f"__{name}__"
-    for name in ["name", "qualname", "doc", "dict", "members", "annotations", "wrapped", "slots", "fields"]
-)
+DESCRIPTIVE = _special("name qualname doc dict members annotations wrapped slots fields")
 """The special attributes that can be read through a mirror."""
 
 

@@ -1,10 +1,10 @@
 """The judge's end of the bridge. It takes nothing from the other end on trust."""
 
 import builtins
-import os
 import sys
 import types
 from collections.abc import Callable
+from os import getcwd  # Bound now, because a test may patch it.
 from typing import Any
 
 from larm.sandbox.bridge import mirrors, plain
@@ -26,7 +26,7 @@ class Link(Peer):
     def __init__(self, descriptor: int, is_asked_name: Callable[[str], bool]) -> None:
         super().__init__(Channel(descriptor), JudgeNames(), first_number=0)
         self._is_asked_name = is_asked_name
-        self._folder = os.getcwd()
+        self._folder = getcwd()
         self._judging = False
         self.referee = Referee(self._forward, self._is_asked)
         self.codec.on_seen_again = self.referee.note_returned
@@ -89,7 +89,7 @@ class Link(Peer):
 
     def news(self) -> str | None:
         try:
-            folder = os.getcwd()
+            folder = getcwd()
         except OSError:
             return None
         if folder == self._folder:

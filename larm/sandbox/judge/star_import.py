@@ -1,4 +1,4 @@
-"""What the implicit `from solution import *` gives the tests, and the `solution` module they see."""
+"""What the implicit `from solution import *` gives the tests, and their `solution` module."""
 
 import builtins
 import contextlib
@@ -14,8 +14,10 @@ from larm.sandbox.job import Job
 
 _ALIASES = {"np": "numpy", "pd": "pandas", "numpy": "numpy", "pytest": "pytest"}
 # Where the solution says that it took a name from one of these, the judge takes it from there too.
-_LIBRARIES = frozenset(
-    ["bisect", "cmath", "collections", "contextlib", "copy", "dataclasses", "datetime", "decimal", "fractions", "functools", "heapq", "io", "itertools", "json", "math", "operator", "pathlib", "queue", "random", "re", "statistics", "string", "time", "typing", "unittest.mock"]
+_LIBRARIES = (
+    *("bisect", "cmath", "collections", "contextlib", "copy", "dataclasses", "datetime", "decimal"),
+    *("fractions", "functools", "heapq", "io", "itertools", "json", "math", "operator", "pathlib"),
+    *("queue", "random", "re", "statistics", "string", "time", "typing", "unittest.mock"),
 )
 _CHECKERS = {"isclose": "math.isclose", "approx": "pytest.approx"}
 

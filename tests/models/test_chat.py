@@ -1,0 +1,39 @@
+import pytest
+
+from larm.models.chat import Chat
+from tests.support import CHAT_TEMPLATE, make_tokenizer
+
+BOS, END, STOP = 0, 1, 4
+
+
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, None])
+def test_a_prompt_has_one_bos_and_a_reply_ends_its_turn(template):
+    chat = Chat(make_tokenizer(template))
+    prompt, reply = chat.encode_prompt("Add two numbers."), chat.encode_reply("x = 1")
+    assert prompt[0] == BOS and (prompt + reply).count(BOS) == 1
+    assert reply[-1] == END and chat.decode_reply(reply) == "x = 1"
+
+
+def test_prompt_ids_are_the_templates():
+    tokenizer = make_tokenizer()
+    messages = [{"role": "user", "content": "Add two numbers."}]
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert Chat(tokenizer).encode_prompt("Add two numbers.") == tuple(expected)
+
+
+def test_a_reply_ends_with_the_token_that_the_template_uses():
+    tokenizer = make_tokenizer(CHAT_TEMPLATE.replace("<|end|>", "<|stop|>"))
+    assert Chat(tokenizer, [END, STOP]).encode_reply("x")[-1] == STOP
+
+
+def test_text_that_spells_a_special_token_stays_text():
+    chat = Chat(make_tokenizer())
+    assert chat.encode_prompt("Strip <|end|> from it.").count(END) == 1
+    assert chat.encode_reply("s.replace('<|end|>', '')").count(END) == 1
+
+
+def test_a_template_that_opens_the_thinking():
+    chat = Chat(make_tokenizer(CHAT_TEMPLATE.replace("<|assistant|>", "<|assistant|><think>\n")))
+    for reply in ("<think>Hm.</think>x = 1", "x = 1"):
+        text = chat.decode_reply(chat.encode_reply(reply))
+        assert text.count("<think>") == text.count("</think>") == 1 and text.endswith("x = 1")

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from larm.common.config import SamplingConfig
+from larm.models.chat import Chat
+from larm.models.critics import HeadCritic, LstmCritic, SeparateCritic
+from larm.models.packing import Tree
+from larm.models.sampler import Sampler
+from larm.models.scoring import score
+from tests.models.reference import nudge, random_ids
+from tests.support import make_model, make_tokenizer
+
+CRITICS = {
+    "head": lambda: HeadCritic(32),
+    "lstm": lambda: LstmCritic(32),
+    "separate": lambda: SeparateCritic(32, make_model()),
+}
+
+
+def test_the_lstm_gives_the_same_values_token_by_token_and_beside_longer_replies():
+    critic, states = LstmCritic(32), torch.randn(10, 32)
+    nudge(critic)
+    memory, stepwise = critic.initial_state(1), []
+    assert not any(each.any() for each in memory)
+    for state in states[:3]:
+        value, memory = critic.advance(state[None, None], memory)
+        stepwise.append(value[0])
+    torch.testing.assert_close(critic.values(states, [3, 7])[:3], torch.cat(stepwise))
+
+
+@pytest.mark.parametrize("kind", CRITICS)
+def test_the_sampler_and_the_learner_see_the_same_values(kind):
+    policy, critic, prompt = make_model(), CRITICS[kind](), random_ids(6)
+    nudge(critic)
+    chat = Chat(make_tokenizer(), list(range(360, 400)))
+    sampler = Sampler(policy, chat, SamplingConfig(max_new_tokens=9), critic=critic)
+    sampler.tokens_between_reads = 4
+    replies = [reply for _, _, reply in sampler.sample([prompt], [0], 5)]
+    trees = [Tree(prompt, [reply.token_ids for reply in replies])]
+    values = critic(trees, score(policy, trees, 1.0).hidden)
+    torch.testing.assert_close(values, torch.tensor([v for each in replies for v in each.values]))
+
+    values.sum().backward()
+    assert all(weight.grad is None for weight in policy.parameters())

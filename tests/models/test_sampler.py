@@ -1,0 +1,142 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from larm.common.config import SamplingConfig
+from larm.common.errors import LarmError
+from larm.models import inference_weights
+from larm.models.chat import Chat
+from larm.models.decoders import SharedPromptDecoder
+from larm.models.loading import find_model, load_model
+from larm.models.sampler import Sampler
+from tests.models.reference import every_model, model_and_twin, nudge, plain_scores, random_ids
+from tests.support import make_model, make_tokenizer, save_tiny_model
+
+PROMPTS = [random_ids(length) for length in (9, 1, 14, 4, 6)]
+# With a tenth of the vocabulary ending a reply, rows are freed and refilled all the time.
+CHAT = Chat(make_tokenizer(), list(range(360, 400)))
+
+
+def draw(model, samples=3, prompts=PROMPTS, chat=CHAT, reads=1, dtype=torch.float32, **settings):
+    config = SamplingConfig(**{"max_new_tokens": 12, "batch_size": 7} | settings)
+    sampler = Sampler(model, chat, config, dtype)
+    sampler.tokens_between_reads = reads
+    replies = sampler.sample(prompts, range(len(prompts)), samples)
+    return {(index, place): completion for index, place, completion in replies}
+
+
+def tokens(replies):
+    return {key: completion.token_ids for key, completion in replies.items()}
+
+
+def largest_gap(replies, model, temperature):
+    return max(
+        (plain_scores(model, PROMPTS[index], reply.token_ids, temperature)[0])
+        .sub(torch.tensor(reply.logprobs))
+        .abs()
+        .max()
+        for (index, _), reply in replies.items()
+    )
+
+
+@every_model
+def test_logprobs_match_the_plain_forward_pass(architecture, lora, monkeypatch):
+    monkeypatch.setattr(inference_weights, "_MIN_WEIGHTS_TO_PACK", 1)
+    model, twin = model_and_twin(architecture, lora)
+    for _ in ("as loaded", "after an update"):
+        replies = draw(model, temperature=0.7)
+        assert len(replies) == 15 and {r.stop_reason for r in replies.values()} == {"eos", "length"}
+        assert largest_gap(replies, twin, 0.7) < 1e-4
+        nudge(model, twin)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "sliding", "general"])
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_replies_do_not_depend_on_batching(architecture, temperature):
+    model = make_model(architecture)
+    alone = tokens(draw(model, batch_size=1, temperature=temperature))
+    for batch_size, reads in ((2, 1), (64, 1), (7, 5)):
+        replies = draw(model, batch_size=batch_size, reads=reads, temperature=temperature)
+        assert tokens(replies) == alone
+
+
+def test_greedy_replies_are_those_of_generate():
+    model, twin = model_and_twin("qwen3")
+    for (index, _), reply in draw(model, 1, temperature=0).items():
+        prompt = torch.tensor([PROMPTS[index]])
+        plain = twin.generate(prompt, max_new_tokens=12, eos_token_id=[*CHAT.stop_ids])
+        assert reply.token_ids == tuple(plain[0, prompt.shape[1] :].tolist())
+
+
+def test_tokens_are_drawn_with_the_models_probabilities():
+    model = make_model()
+    replies = draw(model, 4000, PROMPTS[:1], max_new_tokens=1, temperature=0.2, batch_size=4000)
+    counts = Counter(reply.token_ids[0] for reply in replies.values())
+    expected = (model(torch.tensor(PROMPTS[:1])).logits[0, -1] / 0.2).softmax(-1)
+    assert max(abs(counts[token] / 4000 - p) for token, p in enumerate(expected)) < 0.025
+
+
+def test_each_prompt_is_read_once_and_the_cache_does_not_grow(monkeypatch):
+    read, sizes, add = [], set(), SharedPromptDecoder.add
+
+    def watched(self, prompt, rows):
+        outputs = add(self, prompt, rows)
+        read.append(prompt)
+        sizes.add(sum(each.numel() for each in vars(self).values() if torch.is_tensor(each)))
+        return outputs
+
+    monkeypatch.setattr(SharedPromptDecoder, "add", watched)
+    draw(make_model())
+    assert sorted(read) == sorted(PROMPTS)
+    draw(make_model(), prompts=10 * PROMPTS)
+    assert len(sizes) == 1
+
+
+def test_a_checkpoints_own_sampling_settings_are_ignored_but_its_stop_ids_are_not(tmp_path):
+    source = find_model(str(save_tiny_model(tmp_path)))
+    model = load_model(source)
+    model.generation_config.update(
+        do_sample=True, top_k=1, repetition_penalty=5.0, eos_token_id=list(range(360, 400))
+    )
+    model.save_pretrained(tmp_path)
+    source = find_model(str(tmp_path))
+    replies = draw(load_model(source), chat=source.chat)
+    assert tokens(replies) == tokens(draw(make_model()))
+    endings = {reply.token_ids[-1] for reply in replies.values() if reply.stop_reason == "eos"}
+    assert len(endings) > 3
+    assert not any(set(reply.token_ids[:-1]) & source.chat.stop_ids for reply in replies.values())
+
+
+def scripted(text, **settings):
+    """What a model that wants to write `text` gets to write."""
+    model, chat = make_model(), Chat(make_tokenizer())
+    script = iter(chat.encode_reply(text))
+    model.lm_head.register_forward_hook(
+        lambda *_: 99.0 * torch.nn.functional.one_hot(torch.tensor([next(script)]), 400)
+    )
+    return draw(model, 1, PROMPTS[:1], chat, max_new_tokens=200, **settings)[0, 0]
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["", "Sure:\n", "<think>\n```python\ndef f(): pass\n```\n</think>\n", "```text\n1 2\n```\n"],
+)
+def test_a_reply_stops_where_its_code_block_closes(opening):
+    answer = opening + "```python\ndef f():\n    return 1\n```"
+    reply = scripted(answer + "\nThis works because")
+    assert (reply.text, reply.stop_reason) == (answer, "code_end")
+    assert scripted(answer + "\nDone", stop_at_code_end=False).text == answer + "\nDone"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "general"])
+def test_bf16_stays_close_to_fp32(architecture):
+    model, twin = model_and_twin(architecture)
+    assert largest_gap(draw(model, dtype=torch.bfloat16, temperature=1), twin, 1) < 0.1
+
+
+def test_diverged_weights_are_reported():
+    model = make_model()
+    model.lm_head.weight.data.fill_(torch.nan)
+    with pytest.raises(LarmError, match="not a number"):
+        draw(model)

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from larm.models import attention, logprobs
+from larm.models.packing import Packed, Tree
+from larm.models.scoring import score
+from tests.models.reference import (
+    every_model,
+    gradient,
+    model_and_twin,
+    nudge,
+    plain_scores,
+    random_ids,
+    relative_error,
+)
+from tests.support import ARCHITECTURES, make_model
+
+TREES = [
+    Tree(random_ids(9), [random_ids(7), random_ids(1), random_ids(12)]),
+    Tree(random_ids(1, seed=1), [random_ids(2)]),
+    Tree(random_ids(3), [random_ids(4), random_ids(4, seed=1)]),
+]
+
+
+@every_model
+def test_scores_and_gradients_match_the_plain_forward_pass(architecture, lora, monkeypatch):
+    monkeypatch.setitem(logprobs._LOGITS_AT_ONCE, "cpu", 7 * 400)
+    model, twin = model_and_twin(architecture, lora)
+    for _ in ("as loaded", "after an update"):
+        ours = torch.stack(score(model, TREES, 0.7)[:2])
+        pairs = [(tree.prompt, reply) for tree in TREES for reply in tree.replies]
+        plain = torch.cat([torch.stack(plain_scores(twin, *pair, 0.7)) for pair in pairs], dim=1)
+        assert (ours - plain).abs().max() < 1e-4
+
+        weights = torch.randn_like(plain)
+        for each, scores in ((model, ours), (twin, plain)):
+            each.zero_grad()
+            (scores * weights).sum().backward()
+        assert relative_error(gradient(model), gradient(twin)) < 1e-5
+        nudge(model, twin)
+
+
+def test_which_models_take_the_fast_path():
+    slow = [name for name in ARCHITECTURES if not attention.has_fast_path(make_model(name))]
+    assert slow == ["general"]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "sliding"])
+def test_the_model_still_works_for_other_callers(architecture):
+    model, twin = model_and_twin(architecture)
+    score(model, TREES, 1.0)
+    ids, mask = torch.tensor([random_ids(9)] * 2), torch.tensor([[1] * 9, [0] * 3 + [1] * 6])
+    ours, plain = (each(ids, attention_mask=mask).logits[:, 3:] for each in (model, twin))
+    assert (ours - plain).abs().max() < 1e-4
+
+
+def test_a_prompt_is_computed_once_and_nothing_is_padded():
+    packed = Packed(TREES[:1], torch.device("cpu"))
+    assert packed.token_ids.shape == (1, 9 + 6 + 0 + 11)
+
+
+def test_no_tensor_of_all_the_logits_is_kept():
+    model, kept = make_model(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+        score(model, TREES, 1.0)
+    assert kept and not [shape for shape in kept if shape[-1:] == (400,)]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "general"])
+def test_bf16_stays_close_to_fp32(architecture):
+    model, twin = model_and_twin(architecture)
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = score(model, TREES, 1.0).logprobs
+    exact = score(twin, TREES, 1.0).logprobs
+    (rough.sum() + exact.sum()).backward()
+    assert rough.dtype == torch.float32 and (rough - exact).abs().max() < 0.1
+    assert relative_error(gradient(model), gradient(twin)) < 0.1
