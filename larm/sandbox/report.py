@@ -9,6 +9,7 @@ from larm.sandbox.job import MAX_OUTPUT_CHARS, clip
 
 MAX_REPORT_BYTES = 16 << 20
 _NOT_REACHED = "did not finish"
+_encode = json.JSONEncoder().encode  # Made now, because a test may patch `json`.
 
 
 class Reporter:
@@ -27,7 +28,7 @@ class Reporter:
         self._write("end", [status, clip(detail), clip(output, MAX_OUTPUT_CHARS)])
 
     def _write(self, event: str, content: Any) -> None:
-        write_all(self._descriptor, json.dumps([event, content]).encode() + b"\n")
+        write_all(self._descriptor, _encode([event, content]).encode() + b"\n")
 
 
 def read_verdict(

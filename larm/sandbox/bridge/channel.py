@@ -2,7 +2,7 @@
 
 import json
 import math
-import os
+from os import read, write  # Bound now, because a test may patch them.
 from typing import Any
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -39,7 +39,7 @@ class Channel:
         chunks = []
         while size:
             try:
-                chunk = os.read(self.descriptor, min(size, 1 << 20))
+                chunk = read(self.descriptor, min(size, 1 << 20))
             except OSError:
                 chunk = b""
             if not chunk:
@@ -52,7 +52,7 @@ class Channel:
 def write_all(descriptor: int, data: bytes) -> None:
     remaining = memoryview(data)
     while remaining:
-        remaining = remaining[os.write(descriptor, remaining) :]
+        remaining = remaining[write(descriptor, remaining) :]
 
 
 def _check_size(size: int) -> None:

@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# Usage: scripts/eval.sh [CONFIG.yaml] [KEY=VALUE ...]. `accelerate config` decides the devices.
+set -euo pipefail
+source "$(dirname "$0")/venv.sh"
+exec accelerate launch -m larm eval "$@"
