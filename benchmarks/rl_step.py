@@ -141,12 +141,14 @@ def machine_and_model(model: str) -> tuple[float, int]:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    from larm.models.linears import product
+
     on_gpu = torch.cuda.is_available()
     size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if on_gpu else (2048, {})
     matrix, times = torch.randn(size, size, **options), []
-    for _ in range(10):
+    for multiply in 10 * [torch.matmul, product]:  # The best that either library can do.
         started = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
+        float(multiply(matrix, matrix)[0, 0])
         times.append(time.perf_counter() - started)
     with torch.device("meta"):
         weights = AutoModelForCausalLM.from_config(

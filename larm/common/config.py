@@ -166,8 +166,8 @@ class RlConfig(Section):
     """Passes over each step's rollouts."""
     minibatches: Count = 1
     """Optimiser updates in each pass."""
-    micro_batch_tokens: Count = 1024
-    """Tokens in one forward pass. It bounds memory and does not change the gradient."""
+    micro_batch_tokens: Count | None = None
+    """Tokens in one pass: 768 on a CPU, 4096 on a GPU. It bounds memory, not the gradient."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     clip_low: Share = 0.2

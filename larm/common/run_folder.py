@@ -24,7 +24,7 @@ _IGNORED = {
     | {"sampling", "rl", "eval", "sft.max_steps", "sft.save_steps", "sft.save_total_limit"},
     "rl": _FREE
     | {"sft", "eval", "rl.steps", "rl.save_every", "rl.keep_checkpoints", "rl.validate_every"}
-    | {"rl.activation_checkpointing"},
+    | {"rl.activation_checkpointing", "rl.micro_batch_tokens"},
 }
 _LOCK = ".lock"
 

@@ -40,7 +40,10 @@ def evaluate(config: Config) -> dict[str, Any]:
             stage, model, tasks, config.sampling, settings.samples, "Sampling"
         )
         ks = settings.k or [2**n for n in range(settings.samples.bit_length())] + [settings.samples]
-        results = {"format_version": FORMAT_VERSION, "tasks": len(task_scores(sampled))}
+        results: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "tasks": len(task_scores(sampled)),
+        }
         for k in sorted({1, *ks}):
             results |= _with_interval(f"pass@{k}", sampled, k)
         files = {"samples.jsonl": sampled}

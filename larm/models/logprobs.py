@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from larm.models.linears import product
+
 _LOGITS_AT_ONCE = {"cpu": 1 << 23}
 _LOGITS_AT_ONCE_ON_A_GPU = 1 << 27
 
@@ -45,7 +47,7 @@ class _Chunked(torch.autograd.Function):
         return chosen, entropy
 
     @staticmethod
-    def backward(ctx: Any, on_chosen: Tensor | None, on_entropy: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, on_chosen: Tensor | None, on_entropy: Tensor | None) -> Any:
         hidden, weight, targets, entropy = ctx.saved_tensors
         on_chosen = torch.zeros_like(entropy) if on_chosen is None else on_chosen
         on_hidden = torch.empty_like(hidden)
@@ -61,7 +63,7 @@ class _Chunked(torch.autograd.Function):
                 logprobs.exp_().mul_(-through_p).scatter_add_(1, targets[rows, None], direct)
             )
             on_logits = on_logits.to(weight.dtype)
-            on_hidden[rows] = on_logits @ weight
+            on_hidden[rows] = product(on_logits, weight.T)
             if on_weight is not None:
                 on_weight.addmm_(on_logits.T, hidden[rows])
         return on_hidden, on_weight, None, None
@@ -72,4 +74,4 @@ def _chunks(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tupl
     size = max(1, at_once // len(weight))
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
-        yield rows, (hidden[rows] @ weight.T).float().div_(temperature).log_softmax(dim=-1)
+        yield rows, product(hidden[rows], weight).float().div_(temperature).log_softmax(dim=-1)

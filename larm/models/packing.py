@@ -15,24 +15,31 @@ class Tree(NamedTuple):
     replies: Sequence[tuple[int, ...]]
 
 
-class Packed:
-    """A reply's last token predicts nothing, so it is not fed to the model."""
+Past = Sequence[tuple[Tensor, Tensor]]
+"""Each layer's keys and values for the tokens that every prompt of a pass begins with."""
 
-    def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
+
+class Packed:
+    """A reply's last token predicts nothing, so it is not fed to the model. Nor is the past."""
+
+    def __init__(self, trees: Sequence[Tree], device: torch.device, past: Past = ()) -> None:
+        self._past = past
+        known = past[0][0].shape[2] if past else 0
         token_ids: list[int] = []
         positions: list[int] = []
         predictors: list[int] = []
         self._segments: list[list[int]] = []
         for prompt, replies in trees:
-            token_ids += prompt
-            positions += range(len(prompt))
+            token_ids += prompt[known:]
+            positions += range(known, len(prompt))
             prompt_end = len(token_ids) - 1
             for reply in replies:
                 fed = len(reply) - 1
                 predictors += [prompt_end, *range(len(token_ids), len(token_ids) + fed)]
                 token_ids += reply[:-1]
                 positions += range(len(prompt), len(prompt) + fed)
-            self._segments.append([len(prompt), *(len(r) - 1 for r in replies if len(r) > 1)])
+            fed_replies = [len(reply) - 1 for reply in replies if len(reply) > 1]
+            self._segments.append([len(prompt) - known, *fed_replies])
         self.token_ids = torch.tensor([token_ids], device=device)
         self.positions = torch.tensor([positions], device=device)
         self.predictors = torch.tensor(predictors, device=device, dtype=torch.long)
@@ -54,6 +61,10 @@ class Packed:
         outputs = []
         for segments in self._segments:
             prompt_query, prompt_key, prompt_value = next(pieces)
+            if self._past:
+                past_key, past_value = self._past[layer]
+                prompt_key = torch.cat([past_key, prompt_key], dim=2)
+                prompt_value = torch.cat([past_value, prompt_value], dim=2)
             outputs.append(self._attention(prompt_query, prompt_key, prompt_value, scale, window))
             for reply_query, reply_key, reply_value in itertools.islice(pieces, len(segments) - 1):
                 keys = torch.cat([prompt_key, reply_key], dim=2)

@@ -14,12 +14,11 @@ from larm.common.errors import LarmError
 from larm.common.records import Completion, StopReason
 from larm.common.seeds import derive_seed
 from larm.data.envs.extraction import code_block_has_closed
-from larm.models import attention
+from larm.models import attention, linears
 from larm.models.chat import Chat
 from larm.models.critics import Critic
 from larm.models.decoders import Decoder, GeneralDecoder, SharedPromptDecoder
 from larm.models.hardware import autocast
-from larm.models.inference_weights import inference_weights
 from larm.models.packing import Tree
 
 # On a GPU, reading tokens back stalls the queue, so it is done only this often.
@@ -87,7 +86,7 @@ class Sampler:
         rows = min(self._config.batch_size, len(prompts) * samples)
         decoder = self._decoder(rows, min(len(waiting), rows, 2 * rows // group), group, prompts)
         active: list[_Reply] = []
-        with inference_weights(self._model, self._dtype, rows):
+        with linears.for_sampling(self._model, self._dtype, rows):
             while waiting or active:
                 if waiting and decoder.has_room(len(waiting[0][1])):
                     index, places = waiting.popleft()

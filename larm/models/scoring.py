@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from larm.models import attention, logprobs
-from larm.models.packing import Packed, Tree
+from larm.models.packing import Packed, Past, Tree
 
 
 class Scores(NamedTuple):
@@ -19,22 +19,22 @@ class Scores(NamedTuple):
     hidden: Tensor
 
 
-def score(model: Any, trees: Sequence[Tree], temperature: float) -> Scores:
+def score(model: Any, trees: Sequence[Tree], temperature: float, past: Past = ()) -> Scores:
     replies = [token for tree in trees for reply in tree.replies for token in reply]
     targets = torch.tensor(replies, device=model.device)
     if attention.has_fast_path(model):
-        hidden, weight = reply_states(model, trees), model.get_output_embeddings().weight
+        hidden, weight = reply_states(model, trees, past), model.get_output_embeddings().weight
         return Scores(*logprobs.from_hidden(hidden, weight, targets, temperature), hidden)
     # Such a model may scale or cap its logits, so it has to compute them itself.
     hidden, logits = _general_forward(model, trees)
     return Scores(*logprobs.from_logits(logits, targets, temperature), hidden)
 
 
-def reply_states(model: Any, trees: Sequence[Tree]) -> Tensor:
+def reply_states(model: Any, trees: Sequence[Tree], past: Past = ()) -> Tensor:
     """The hidden state that predicts each reply token."""
     if not attention.has_fast_path(model):
         return _general_forward(model, trees)[0]
-    packed = Packed(trees, model.device)
+    packed = Packed(trees, model.device, past)
     hidden = attention.hidden_states(model, packed, packed.token_ids, packed.positions)
     return hidden[0].index_select(0, packed.predictors)
 

@@ -78,15 +78,27 @@ def minibatches(samples: list[Sample], count: int, seed: int) -> Iterator[list[S
     return (shuffled[start:end] for start, end in itertools.pairwise(bounds) if end > start)
 
 
-def micro_batches(samples: list[Sample], budget: int) -> list[list[Sample]]:
-    """Filled to a budget of tokens, in which a prompt counts once.
+def share_of(samples: list[Sample], rank: int, ranks: int) -> list[Sample]:
+    """Neighbours with about a rank's share of the tokens, so that few groups are divided."""
+    total, ends = sum(map(len, samples)), itertools.accumulate(map(len, samples))
+    return [
+        sample
+        for sample, end in zip(samples, ends, strict=True)
+        if (2 * end - len(sample)) * ranks // (2 * total) == rank
+    ]
 
-    A group is divided, and its prompt computed again, only if it is over the budget by itself.
+
+def micro_batches(samples: list[Sample], budget: int) -> list[list[list[Sample]]]:
+    """Runs of micro-batches, each filled to a budget of tokens in which a prompt counts once.
+
+    A run is one micro-batch of whole groups, or the several of one group that is over the budget.
     """
-    pieces: list[list[Sample]] = []
-    for group in _by_group(samples):
-        pieces += _first_fit([[sample] for sample in group], budget)
-    return _first_fit(pieces, budget)
+    groups = _by_group(samples)
+    small = _first_fit([group for group in groups if token_count(group) <= budget], budget)
+    large = [group for group in groups if token_count(group) > budget]
+    return [[each] for each in small] + [
+        _first_fit([[sample] for sample in group], budget) for group in large
+    ]
 
 
 def to_trees(samples: list[Sample]) -> list[Tree]:

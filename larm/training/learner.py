@@ -1,6 +1,7 @@
 """Updates the policy, and the critic if there is one, from scored groups."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,12 @@ from larm.common.config import Config
 from larm.common.errors import LarmError
 from larm.common.records import Group
 from larm.common.seeds import derive_seed
+from larm.models import linears
 from larm.models.critics import Critic
 from larm.models.hardware import Hardware, autocast
+from larm.models.packing import Past
 from larm.models.scoring import score
+from larm.models.shared_prompt import SharedPrompt
 from larm.training import advantages, batches, losses
 from larm.training.batches import Sample
 
@@ -32,7 +36,7 @@ class Result:
 
 
 class Learner:
-    """Every rank is given all the groups, runs its share of the micro-batches, and sums gradients.
+    """Every rank is given all the groups, runs its share of the replies, and sums gradients.
 
     Ranks therefore meet once per update, however unequal their shares.
     """
@@ -47,6 +51,8 @@ class Learner:
         self._config = config
         self._rl = rl = config.rl
         self._hardware = hardware
+        self._budget = rl.micro_batch_tokens or (768 if hardware.device.type == "cpu" else 4096)
+        self._autocast = functools.partial(autocast, hardware.device, hardware.dtype)
         self._policy_parameters = _trainable(policy)
         self._critic_parameters = _trainable(critic)
         in_trunk = set(_trainable(getattr(critic, "trunk", None)))
@@ -99,24 +105,20 @@ class Learner:
         """The gradient of one minibatch's loss, the same on every rank however it is divided."""
         hardware, tokens = self._hardware, sum(map(len, samples))
         sums = torch.zeros(len(_TOKEN_MEANS) + 1, device=hardware.device)
-        # Smaller micro-batches, where that is what it takes to give each rank one.
-        budget = self._rl.micro_batch_tokens
-        if hardware.ranks > 1:
-            budget = min(budget, math.ceil(1.25 * batches.token_count(samples) / hardware.ranks))
-        for micro_batch in hardware.my_share(batches.micro_batches(samples, budget)):
-            weights = [
-                np.full(len(s), self._token_weight(s, len(samples), tokens)) for s in micro_batch
-            ]
-            with self._checkpointing():
-                loss, observed = self._token_losses(micro_batch, is_first, frozen)
-                (loss * self._tensor(weights)).sum().backward()
-            sums += observed.detach().sum(dim=1)
+        share = batches.share_of(samples, hardware.rank, hardware.ranks)
+        with self._checkpointing(), linears.for_training(self.policy):
+            for run in batches.micro_batches(share, self._budget):
+                with self._autocast(), torch.set_grad_enabled(not frozen):
+                    prompt = SharedPrompt(self.policy, run[0][0].prompt_ids if run[1:] else ())
+                for micro_batch in run:
+                    loss, observed = self._token_losses(micro_batch, prompt.past, is_first, frozen)
+                    weights = [self._token_weights(s, len(samples), tokens) for s in micro_batch]
+                    (loss * self._tensor(weights)).sum().backward()
+                    sums += observed.detach().sum(dim=1)
+                prompt.backward()
         if hardware.ranks > 1:
             parameters = self._critic_parameters + ([] if frozen else self._policy_parameters)
-            for parameter in parameters:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-            hardware.sum_in_place([sums, *(parameter.grad for parameter in parameters)])  # type: ignore[misc]
+            hardware.sum_in_place([sums, *map(_gradient, parameters)])
         *means, gap = (sums / tokens).tolist()
         metrics = dict(zip(_TOKEN_MEANS, means, strict=True)) | (
             {"sampler_gap": gap} if is_first else {}
@@ -142,19 +144,16 @@ class Learner:
         return metrics
 
     def _token_losses(
-        self, samples: list[Sample], is_first: bool, frozen: bool
+        self, samples: list[Sample], past: Past, is_first: bool, frozen: bool
     ) -> tuple[Tensor, Tensor]:
         """Each token's loss, and its entries for `_TOKEN_MEANS` and the sampler's gap."""
-        rl, trees, temperature = (
-            self._rl,
-            batches.to_trees(samples),
-            self._config.sampling.temperature,
-        )
+        rl, temperature = self._rl, self._config.sampling.temperature
+        trees = batches.to_trees(samples)
         sampled = self._tensor([sample.completion.logprobs for sample in samples])
         value_loss = kl = torch.zeros_like(sampled)
-        with autocast(self._hardware.device, self._hardware.dtype):
+        with self._autocast():
             with torch.set_grad_enabled(not frozen):
-                logprobs, entropy, hidden = score(self.policy, trees, temperature)
+                logprobs, entropy, hidden = score(self.policy, trees, temperature, past)
             if self._reference:
                 with torch.no_grad():
                     reference = score(self._reference, trees, temperature).logprobs
@@ -180,11 +179,13 @@ class Learner:
         moved, gap = losses.kl_estimate(old, logprobs), (logprobs - sampled).abs()
         return loss, torch.stack([policy_loss, value_loss, entropy, kl, moved, clipped, gap])
 
-    def _token_weight(self, sample: Sample, replies: int, tokens: int) -> float:
-        if self._rl.loss_average == "token":
-            return 1 / tokens
-        is_own = self._rl.loss_average == "sequence"
-        return 1 / (replies * (len(sample) if is_own else self._config.sampling.max_new_tokens))
+    def _token_weights(self, sample: Sample, replies: int, tokens: int) -> np.ndarray:
+        divisors = {
+            "token": tokens,
+            "sequence": replies * len(sample),
+            "constant": replies * self._config.sampling.max_new_tokens,
+        }
+        return np.full(len(sample), 1 / divisors[self._rl.loss_average])
 
     def _tensor(self, rows: Sequence[Any]) -> Tensor:
         return torch.tensor(np.concatenate(rows), dtype=torch.float32, device=self._hardware.device)
@@ -204,6 +205,13 @@ class Learner:
 
 def _trainable(module: nn.Module | None) -> list[nn.Parameter]:
     return [each for each in module.parameters() if each.requires_grad] if module else []
+
+
+def _gradient(parameter: nn.Parameter) -> Tensor:
+    """Zeros on a rank that had no reply to learn from."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
 
 
 def _checkpoints_itself(module: Any) -> bool:

@@ -18,7 +18,7 @@ from larm.common.logging import Progress, format_metrics, logger
 from larm.common.records import Task
 from larm.data.preparation import Prepared
 from larm.data.task_rows import content_id
-from larm.models import provenance
+from larm.models import linears, provenance
 from larm.models.chat import Chat
 from larm.models.loading import load_model
 from larm.models.stage import Stage, open_stage
@@ -76,7 +76,8 @@ def _train(stage: Stage, settings: Any) -> None:
         trainer.remove_callback(transformers.PrinterCallback)
         if hardware.is_main:
             run.start()
-        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        with linears.for_training(model):
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         step = trainer.state.global_step
         if step < trainer.state.max_steps:
             raise Interrupted(step)
@@ -101,7 +102,9 @@ def _dataset(stage: Stage, prepared: Prepared, split: str, max_length: int | Non
 
 
 def check_sft_settings(config: Config) -> None:
-    fields = {field.name: field for field in dataclasses.fields(SFTConfig) if field.init}
+    fields: dict[str, Any] = {
+        field.name: field for field in dataclasses.fields(SFTConfig) if field.init
+    }
     for key, value in (config.sft.model_extra or {}).items():
         if key in _SET_ELSEWHERE:
             raise UserError(f"In place of sft.{key}, set {_SET_ELSEWHERE[key]}.")

@@ -5,7 +5,7 @@ import torch
 
 from larm.common.config import SamplingConfig
 from larm.common.errors import LarmError
-from larm.models import inference_weights
+from larm.models import linears
 from larm.models.chat import Chat
 from larm.models.decoders import SharedPromptDecoder
 from larm.models.loading import find_model, load_model
@@ -42,7 +42,7 @@ def largest_gap(replies, model, temperature):
 
 @every_model
 def test_logprobs_match_the_plain_forward_pass(architecture, lora, monkeypatch):
-    monkeypatch.setattr(inference_weights, "_MIN_WEIGHTS_TO_PACK", 1)
+    monkeypatch.setattr(linears, "_MIN_WEIGHTS_FOR_ONEDNN", 1)
     model, twin = model_and_twin(architecture, lora)
     for _ in ("as loaded", "after an update"):
         replies = draw(model, temperature=0.7)

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from larm.models import attention, logprobs
+from larm.models import attention, linears, logprobs
 from larm.models.packing import Packed, Tree
 from larm.models.scoring import score
+from larm.models.shared_prompt import SharedPrompt
 from tests.models.reference import (
     every_model,
     gradient,
@@ -25,9 +26,11 @@ TREES = [
 @every_model
 def test_scores_and_gradients_match_the_plain_forward_pass(architecture, lora, monkeypatch):
     monkeypatch.setitem(logprobs._LOGITS_AT_ONCE, "cpu", 7 * 400)
+    monkeypatch.setattr(linears, "_MIN_WEIGHTS_FOR_ONEDNN", 1)
     model, twin = model_and_twin(architecture, lora)
     for _ in ("as loaded", "after an update"):
-        ours = torch.stack(score(model, TREES, 0.7)[:2])
+        with linears.for_training(model):
+            ours = torch.stack(score(model, TREES, 0.7)[:2])
         pairs = [(tree.prompt, reply) for tree in TREES for reply in tree.replies]
         plain = torch.cat([torch.stack(plain_scores(twin, *pair, 0.7)) for pair in pairs], dim=1)
         assert (ours - plain).abs().max() < 1e-4
@@ -36,6 +39,24 @@ def test_scores_and_gradients_match_the_plain_forward_pass(architecture, lora, m
         for each, scores in ((model, ours), (twin, plain)):
             each.zero_grad()
             (scores * weights).sum().backward()
+        assert relative_error(gradient(model), gradient(twin)) < 1e-5
+        nudge(model, twin)
+
+
+@every_model
+def test_a_prompt_shared_between_passes_gives_the_plain_gradient(architecture, lora):
+    model, twin = model_and_twin(architecture, lora)
+    prompt, replies = TREES[0]
+    for _ in ("as loaded", "after an update"):
+        model.zero_grad(), twin.zero_grad()
+        shared = SharedPrompt(model, prompt)
+        assert len(shared.past) == (0 if architecture == "general" else 2)
+        for reply in replies:
+            ours = score(model, [Tree(prompt, [reply])], 0.7, shared.past).logprobs
+            plain = plain_scores(twin, prompt, reply, 0.7)[0]
+            assert (ours - plain).abs().max() < 1e-4
+            (ours.sum() + plain.sum()).backward()
+        shared.backward()
         assert relative_error(gradient(model), gradient(twin)) < 1e-5
         nudge(model, twin)
 

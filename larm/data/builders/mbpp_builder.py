@@ -15,7 +15,11 @@ _OFFICIAL_SPLITS = {"test": range(11, 511), "valid": range(511, 601), "train": r
 @registry.register_builder("mbpp")
 class MbppBuilder(TableBuilder):
     DATASET_CONFIG_DICT: ClassVar = {"default": "configs/datasets/mbpp/default.yaml"}
-    GRADING_COLUMNS = (("task_id",), ("test_list",), ("code",))
+    GRADING_COLUMNS: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("task_id",),
+        ("test_list",),
+        ("code",),
+    )
     QUESTION_COLUMNS = ("text", "prompt")
     LINEAGE = "mbpp"
 

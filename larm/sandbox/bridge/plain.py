@@ -92,7 +92,9 @@ def _fill_namespace(value: Any, contents: Parts) -> None:
 
 _DICT = _mapping(dict)
 _DATE, _TIME = ("year", "month", "day"), ("hour", "minute", "second", "microsecond")
-_KEYS, _VALUES, _ITEMS = type({}.keys()), type({}.values()), type({}.items())
+_KEYS: type = type({}.keys())
+_VALUES: type = type({}.values())
+_ITEMS: type = type({}.items())
 
 KINDS: dict[type, Kind] = {
     list: _collection(list, "extend"),

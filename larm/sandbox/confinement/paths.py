@@ -31,7 +31,7 @@ def package_folders() -> list[str]:
 
 def python_paths(writable: Path, also_readable: Path) -> Paths:
     packages = package_folders()
-    candidates = [
+    candidates: list[str | Path] = [
         *_SYSTEM,
         *packages,
         sysconfig.get_path("stdlib"),

@@ -1,0 +1,46 @@
+"""One forward and one backward pass over a prompt whose replies need several micro-batches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from larm.models import attention
+from larm.models.packing import Packed, Past, Tree
+
+
+class SharedPrompt:
+    """Score each micro-batch with `past` and run its backward pass, then call `backward`."""
+
+    def __init__(self, model: Any, prompt: tuple[int, ...]) -> None:
+        self._computed: dict[int, tuple[Tensor, Tensor]] = {}
+        # The last token predicts each reply's first, so it stays with the replies.
+        if prompt[:-1] and attention.has_fast_path(model):
+            self._packed = packed = Packed([Tree(prompt[:-1], [])], model.device)
+            attention.hidden_states(model, self, packed.token_ids, packed.positions)
+        self.past: Past = [(_leaf(key), _leaf(value)) for key, value in self._computed.values()]
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        self._computed.setdefault(layer, (key, value))  # A checkpointed layer comes by twice.
+        return self._packed.attend(layer, query, key, value, scale, window)
+
+    def backward(self) -> None:
+        """Carry the gradients that the replies left on `past` through the prompt."""
+        computed = [each for pair in self._computed.values() for each in pair]
+        gradients = [each.grad for pair in self.past for each in pair]
+        pairs = [pair for pair in zip(computed, gradients, strict=True) if pair[1] is not None]
+        if pairs:
+            torch.autograd.backward(*zip(*pairs, strict=True))
+        self._computed.clear()
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
