@@ -54,6 +54,15 @@ def task_file(tmp_path_factory):
 
 
 @pytest.fixture
+def words(tiny_model, task_file):
+    """Settings under which every command takes a moment."""
+    return [
+        *(f"model={tiny_model}", f"data.source={task_file}", "sampling.max_new_tokens=8"),
+        *("sft.max_steps=2", "rl.steps=2", "eval.split=train", "eval.samples=4"),
+    ]
+
+
+@pytest.fixture
 def log(caplog):
     """What larm logs, whether or not an earlier test has configured its logger."""
     from larm.common.logging import logger

@@ -1,0 +1,39 @@
+"""How many of each real file's reference solutions pass, and why the others do not."""
+
+import argparse
+
+from benchmarks.common import DATA
+from larm.common.config import DataConfig
+from larm.common.logging import as_text
+from larm.data.builders.detection import builder_for
+from larm.data.verification import MISSING_MODULE, verify
+from larm.sandbox.pool import Sandbox
+
+FILES = [
+    *("kodcode/light-rl-512.parquet", "kodcode/demo-232.json"),
+    *("humaneval/HumanEval.jsonl.gz", "humaneval/HumanEvalPlus.jsonl.gz"),
+    *("mbpp/mbpp.jsonl", "mbpp/sanitized-mbpp.json", "mbpp/MbppPlus.jsonl.gz"),
+    *("stdio/apps-train-200.jsonl.gz", "stdio/apps-test-327.jsonl.gz"),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", default=FILES)
+    with Sandbox() as sandbox:
+        for file in parser.parse_args().files:
+            config = DataConfig(source=str(DATA / file), train_ratio=1, valid_ratio=0, test_ratio=0)
+            tasks = builder_for(config).build_tasks("rl")["train"]
+            tasks = verify([task for task in tasks if task.solution], sandbox)
+            failed = sum(task.defect.startswith(("reference", MISSING_MODULE)) for task in tasks)
+            print(
+                f"{file}: {len(tasks) - failed} of {len(tasks)} references pass, "
+                f"{sum(task.single_process for task in tasks)} of them in one process only"
+            )
+            for task in tasks:
+                if task.defect:
+                    print(as_text(f"  {task.task_id}: {task.defect[:200]!r}"), flush=True)
+
+
+if __name__ == "__main__":
+    main()

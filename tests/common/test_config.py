@@ -1,0 +1,105 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from larm.common.config_loading import load_config
+from larm.common.errors import UserError
+from larm.common.registry import BUILT_IN, registry
+from larm.training.sft import check_sft_settings
+from scripts.config_reference import PAGE, render
+from tests.support import ROOT
+
+CLEAN = "seed: 3\nrl:\n  learning_rate: 1e-5\n"
+
+
+def ratios(*values):
+    return [f"data.{s}_ratio={v}" for s, v in zip(("train", "valid", "test"), values, strict=True)]
+
+
+def test_words_override_the_file(tmp_path):
+    (tmp_path / "c.yaml").write_text(CLEAN)
+    config = load_config(["seed=4", str(tmp_path / "c.yaml"), "data.subsets=Filter,Prefill"])
+    assert (config.seed, config.rl.learning_rate) == (4, 1e-5)
+    assert config.data.subsets == ["Filter", "Prefill"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_config_as_an_editor_saves_it(tmp_path, encoding):
+    (tmp_path / "c.yaml").write_bytes(f"\n{CLEAN}\n".replace("\n", "\r\n").encode(encoding))
+    assert load_config([str(tmp_path / "c.yaml")]) == load_config(
+        ["seed=3", "rl.learning_rate=1e-5"]
+    )
+
+
+@pytest.mark.parametrize("values", [(0.7, 0.2, 0.1), (1, 0, 0)])
+def test_ratios_that_add_up(values):
+    assert load_config(ratios(*values)).data.train_ratio == values[0]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["rl.step=3"], "Did you mean rl.steps"),
+        (["temperature=1"], "Did you mean sampling.temperature"),
+        (["rl=3"], "group of settings"),
+        (["rl.steps=many"], "rl.steps='many'"),
+        (["rl.learning_rate=.nan"], "finite"),
+        (["sampling.top_p=0.9"], "Unknown key sampling.top_p"),
+        (["eval.samples=4", "eval.k=5"], "pass@5 needs"),
+        (["rl.algorithm=grpo", "rl.samples_per_prompt=1"], "2 or more"),
+        (["nothing.yaml"], "no config file nothing.yaml"),
+        (ratios(0.7, 0.2, 0.2), "add up to 1"),
+        (ratios(1.2, -0.2, 0), "data.train_ratio"),
+    ],
+)
+def test_a_mistake_is_named(words, message):
+    with pytest.raises(UserError, match=message):
+        load_config(words)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2\n", "line 2: seed is set twice"),
+        ("seed: 1\n\trl: 2\n", "line 2"),
+        ("- seed\n", "key: value"),
+        ("a: &a [*a]\n", "nested too deeply"),
+        ("seed: !!python/name:os.getpid\n", "line 1"),
+    ],
+)
+def test_a_mistake_in_a_file_is_located(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config([str(tmp_path / "c.yaml")])
+
+
+@pytest.mark.parametrize("word", ["sft.learning_rat=1", "sft.learning_rate=high", "sft.seed=1"])
+def test_a_mistake_in_trls_settings_is_named(word):
+    with pytest.raises(UserError, match=word.partition("=")[0]):
+        check_sft_settings(load_config([word]))
+
+
+@given(st.text().filter(lambda text: text != "null"))
+def test_a_path_stays_as_it_was_typed(text):
+    try:
+        assert load_config([f"output_dir={text}"]).output_dir == text
+    except UserError:
+        assert any(0xD800 <= ord(each) < 0xE000 for each in text)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_every_recipe_loads_from_any_folder(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = load_config([f"configs/{path.name}"])
+    check_sft_settings(config)
+    assert config.data.name in BUILT_IN
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_builder_finds_its_defaults_from_any_folder(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert registry.get_builder_class(name)().config.name == name
+
+
+def test_the_reference_is_current():
+    assert PAGE.read_text() == render(), "run: python -m scripts.config_reference"

@@ -1,0 +1,129 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from larm.common.errors import LarmError
+from larm.common.records import Group, Rollout, Status, Task, Verdict
+from larm.models.chat import Chat
+from larm.models.critics import HeadCritic
+from larm.models.hardware import Hardware
+from larm.models.sampler import Sampler
+from larm.training import batches, learner
+from tests.models.reference import (
+    gradient,
+    model_and_twin,
+    plain_scores,
+    random_ids,
+    relative_error,
+)
+from tests.support import configured, make_tokenizer
+
+CHAT = Chat(make_tokenizer(), list(range(360, 400)))
+REWARDS = ([1, 0, 0, 1, 0], [0, 0, 1, 0, 0], [1, 1, 1, 0, 1])
+
+
+def set_up(*words, rewards=REWARDS, architecture="llama", lora=False, **changes):
+    config = configured("sampling.temperature=0.7", "sampling.max_new_tokens=12", *words)
+    policy, _ = model_and_twin(architecture, lora, **changes)
+    if config.rl.activation_checkpointing:
+        policy.activation_checkpointing_enable({"use_reentrant": False})
+    critic = HeadCritic(32) if config.rl.algorithm == "ppo" else None
+    sampler, groups = Sampler(policy, CHAT, config.sampling, critic=critic), []
+    for index, scores in enumerate(rewards):
+        prompt = random_ids(6 + index)
+        replies = [reply for *_, reply in sampler.sample([prompt], [index], len(scores))]
+        pairs = zip(replies, scores, strict=True)
+        rollouts = tuple(Rollout(reply, Verdict(Status.FAILED), score) for reply, score in pairs)
+        groups.append(Group(Task(str(index), "", ""), prompt, rollouts))
+    return learner.Learner(policy, critic, None, config, Hardware(config)), groups, config.rl
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])
+@pytest.mark.parametrize("budget", [1, 30, 100, 1000])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_gradient_is_the_plain_one_however_it_is_divided(algorithm, budget, checkpointing):
+    """The replies are random ids, which would not survive being decoded and encoded again."""
+    trained, groups, rl = set_up(
+        f"rl.algorithm={algorithm}",
+        f"rl.micro_batch_tokens={budget}",
+        f"rl.activation_checkpointing={checkpointing}",
+    )
+    samples, (twin, _) = batches.to_samples(groups, rl), model_and_twin("llama")
+    assert any(CHAT.encode_reply(s.completion.text)[:-1] != s.completion.token_ids for s in samples)
+    trained.accumulate_gradients(samples)
+    for sample in samples:
+        logprobs, _ = plain_scores(twin, sample.prompt_ids, sample.completion.token_ids, 0.7)
+        (-(logprobs * torch.tensor(sample.advantages)).sum() / sum(map(len, samples))).backward()
+    assert relative_error(gradient(trained.policy), gradient(twin)) < 1e-5
+
+
+@pytest.mark.parametrize("model", [{"architecture": "gpt2"}, {"lora": True}], ids=str)
+def test_dropout_does_not_move_the_first_ratio(model):
+    trained, groups, _ = set_up("rl.activation_checkpointing=true", **model)
+    metrics = trained.learn(groups).metrics
+    assert metrics["sampler_gap"] < 1e-5 and metrics["approx_kl"] == metrics["clip_fraction"] == 0
+
+
+def test_later_epochs_are_clipped():
+    trained, groups, _ = set_up("rl.epochs=3", "rl.minibatches=2", "rl.learning_rate=1e-2")
+    metrics = trained.learn(groups).metrics
+    assert metrics["clip_fraction"] > 0 and metrics["approx_kl"] > 0
+
+
+def test_a_prompt_passes_through_the_model_once():
+    trained, groups, rl = set_up("rl.micro_batch_tokens=20", rewards=REWARDS[:1])
+    samples, fed = batches.to_samples(groups, rl), []
+    trained.policy.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: fed.append(inputs[0].numel())
+    )
+    trained.accumulate_gradients(samples)
+    # Each micro-batch takes the prompt's last token along.
+    assert len(fed) > 2 and sum(fed) == 5 + len(fed) - 1 + sum(len(s) - 1 for s in samples)
+
+
+def test_flat_groups_cost_nothing(monkeypatch):
+    trained, groups, _ = set_up(rewards=[[0.35] * 4, [1] * 4])
+    monkeypatch.delattr(learner, "score")
+    result = trained.learn(groups)
+    assert result.metrics["trained_tokens"] == 0 and result.priorities == {"0": 0, "1": 0}
+
+
+def test_an_ungraded_sample_is_left_out_of_its_group():
+    _, groups, rl = set_up("rl.algorithm=rloo", rewards=[[1, None, 0], [1, None, 1]])
+    assert [sample.advantages[0] for sample in batches.to_samples(groups, rl)] == [1, -1]
+
+
+@pytest.mark.parametrize(("setting", "kept"), [("grade", [1]), ("zero", [0]), ("skip", [])])
+def test_cut_off_replies(setting, kept):
+    _, (group,), rl = set_up(f"rl.cut_off={setting}", rewards=[[1]])
+    (rollout,) = group.rollouts
+    cut = replace(rollout, completion=replace(rollout.completion, stop_reason="length"))
+    assert [reward for _, reward in batches.rewarded(replace(group, rollouts=(cut,)), rl)] == kept
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 40])
+def test_the_ranks_shares_are_all_the_samples(ranks):
+    _, groups, rl = set_up()
+    samples = batches.to_samples(groups, rl)
+    shares = [batches.share_of(samples, rank, ranks) for rank in range(ranks)]
+    assert [id(each) for share in shares for each in share] == [*map(id, samples)]
+    assert max(sum(map(len, share)) for share in shares) <= sum(map(len, samples)) / ranks + 12
+
+
+def test_only_the_critic_moves_during_its_warm_up():
+    trained, groups, _ = set_up("rl.critic_warmup_steps=1", "rl.micro_batch_tokens=20")
+    before = copy.deepcopy(trained.policy.state_dict())
+    trained.learn(groups)
+    torch.testing.assert_close(trained.policy.state_dict(), before, rtol=0, atol=0)
+    assert trained.critic.output.weight.any()
+    trained.learn(groups)
+    assert not torch.equal(trained.policy.lm_head.weight, before["lm_head.weight"])
+
+
+def test_a_loss_that_is_not_finite_changes_no_weight():
+    trained, groups, _ = set_up(rewards=[[float("inf"), 0]])
+    with pytest.raises(LarmError, match="not finite"), pytest.warns(RuntimeWarning):
+        trained.learn(groups)
+    assert all(weight.isfinite().all() for weight in trained.policy.parameters())
