@@ -24,7 +24,7 @@ The files under `configs/` are found from any folder, also when larm is installe
 _NOTES = {
     "data": "A builder's own defaults, in `configs/datasets/<name>/default.yaml`, replace these.",
     "sft": "Any other `sft.*` key goes to TRL's `SFTConfig`, such as `sft.learning_rate`. larm "
-    "starts it from\none epoch, batches of 4, two checkpoints kept and no activation checkpointing.",
+    "starts it from\none epoch, batches of 4, two checkpoints and no activation checkpointing.",
 }
 
 

@@ -19,7 +19,9 @@ _SIGNATURES_HEADING = "\n\nUse these signatures:\n"
 
 def function_prompt(question: str, signatures: Sequence[Signature] = ()) -> str:
     prompt = f"{FUNCTION}\n\n{question.strip()}"
-    declarations = [each.function_declaration or each.function_name for each in signatures]
+    declarations = [
+        each.function_declaration or f"{each.function_name}(...)" for each in signatures
+    ]
     if not declarations:
         return prompt
     heading = _SIGNATURE_HEADING if len(declarations) == 1 else _SIGNATURES_HEADING
@@ -55,10 +57,11 @@ def needed_signatures(
     listed = {signature.function_name: signature for signature in given}
     defined = python_source.definitions(solution)
     if defined:
+        declared = {name for name, each in listed.items() if each.function_declaration}
         signatures = [
-            signature_of(node, used)
-            if isinstance(node, ast.ClassDef) or name not in listed
-            else listed[name]
+            listed[name]
+            if name in declared and not isinstance(node, ast.ClassDef)
+            else signature_of(node, used)
             for name, node in defined.items()
             if name in used
         ]

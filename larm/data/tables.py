@@ -18,6 +18,8 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 _MAX_JSON_LINE_CHARS = 1 << 30  # A whole JSON array may stand on one line.
 _MAX_TITLE_LINES = 10
 _DELIMITERS = ",;\t|"
+_NAME = re.compile(r"[^\W\d][\w .:/#()\-]{0,60}")
+_USUAL_NAME = re.compile(r"(\w+_)?id|tests?|test_\w+|prompt|question|solution|completion")
 _SPACE = re.compile(r"[\s,]*")
 _decode = json.JSONDecoder().raw_decode
 
@@ -182,24 +184,21 @@ def _csv_rows(path: Path) -> Iterator[Row]:
 
 
 def _find_header(path: Path) -> tuple[int, str]:
-    """The first line that is two or more column names, and what separates them."""
-    head = list(itertools.islice(read_lines(path), _MAX_TITLE_LINES))
-    best: tuple[int, int, str] | None = None
-    for index, line in enumerate(head):
-        if best and line.count('"') % 2:  # The data has begun.
+    """The line that looks most like column names, and what separates them."""
+    headers: dict[tuple[int, str], tuple[int, int]] = {}
+    for index, line in enumerate(itertools.islice(read_lines(path), _MAX_TITLE_LINES)):
+        if headers and line.count('"') % 2:  # The data has begun.
             break
         for delimiter in _DELIMITERS:
             cells = [cell.strip(' "\n') for cell in line[:10_000].split(delimiter)]
             names = [cell for cell in cells if cell]
-            is_header = all(re.fullmatch(r"[^\W\d][\w .:/#()\-]{0,60}", name) for name in names)
-            if is_header and len(names) > (best[0] if best else 1):
-                best = (len(names), index, delimiter)
-        # A title can hold a comma, but it does not name a column of tests or completions.
-        if best and re.search(r"(?i)\b(tests?|completion|task.id)\b", head[best[1]]):
-            break
-    if best is None:
+            if len(names) > 1 and all(map(_NAME.fullmatch, names)):
+                # A title can hold a comma, but it names fewer of the usual columns.
+                usual = {key for key in map(column_key, names) if _USUAL_NAME.fullmatch(key)}
+                headers[index, delimiter] = len(usual), len(names)
+    if not headers:
         raise UserError(f"{path}, line 1: expected JSON, or CSV with a line of column names.")
-    return best[1:]
+    return max(headers, key=headers.__getitem__)
 
 
 def _checked(values: Any, place: str) -> Row:

@@ -53,6 +53,7 @@ SAVED = {
     "tabs in UTF-16": as_csv(delimiter="\t").encode("utf-16"),
     "headings": as_csv(header=(" Task ID", "TEST ")),
     "title": "Tasks, December\n\n" + as_csv(),
+    "title that says tests": "Tests, December, draft\n" + as_csv(),
     "sep line": "sep=;\n" + as_csv(delimiter=";"),
     "empty rows": as_csv() + ",\n\n",
 }
