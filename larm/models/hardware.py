@@ -92,6 +92,9 @@ def _tune_for_cpu(threads: int | None) -> None:
         threads = max(1, cores_for_this_rank() // max(1, threads_per_core))
     if threads:
         torch.set_num_threads(threads)
+    # oneDNN keeps a kernel of about 1 MB for each shape, and few shapes come round again.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "32")
     if platform.libc_ver()[0] == "glibc":
         # Otherwise each large tensor is mapped anew, and the kernel zeroes it page by page.
         libc = ctypes.CDLL(None)
