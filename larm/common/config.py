@@ -167,7 +167,7 @@ class RlConfig(Section):
     minibatches: Count = 1
     """Optimiser updates in each pass."""
     micro_batch_tokens: Count | None = None
-    """Tokens in one pass: 768 on a CPU, 4096 on a GPU. It bounds memory, not the gradient."""
+    """Tokens in one pass: 640 on a CPU, 4096 on a GPU. It bounds memory, not the gradient."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     clip_low: Share = 0.2

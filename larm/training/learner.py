@@ -51,7 +51,7 @@ class Learner:
         self._config = config
         self._rl = rl = config.rl
         self._hardware = hardware
-        self._budget = rl.micro_batch_tokens or (768 if hardware.device.type == "cpu" else 4096)
+        self._budget = rl.micro_batch_tokens or (640 if hardware.device.type == "cpu" else 4096)
         self._autocast = functools.partial(autocast, hardware.device, hardware.dtype)
         self._policy_parameters = _trainable(policy)
         self._critic_parameters = _trainable(critic)
