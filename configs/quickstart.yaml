@@ -5,7 +5,7 @@ data:
 sampling:
   max_new_tokens: 128
 sft:
-  num_train_epochs: 1
+  max_steps: 40
   per_device_train_batch_size: 4
   learning_rate: 5e-5
   train_sampling_strategy: group_by_length
