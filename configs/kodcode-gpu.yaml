@@ -1,4 +1,5 @@
 # For GPUs of 80 GB. With less, add lora.rank=16 and raise both learning rates tenfold.
+# Verifying all of KodCode is slow, so run `larm data` first and train on its folder.
 # These are starting values: this recipe has never run on a GPU.
 model: Qwen/Qwen2.5-Coder-1.5B-Instruct
 data:

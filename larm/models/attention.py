@@ -64,9 +64,8 @@ def _attend(
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     # Under autocast, rotary embedding has turned the query and key back into fp32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    return plan.attend(
-        module.layer_idx, query, key, value, scale, options.get("sliding_window")
-    ), None
+    window = options.get("sliding_window")
+    return plan.attend(module.layer_idx, query, key, value, scale, window), None
 
 
 transformers.AttentionInterface.register(_NAME, _attend)

@@ -21,9 +21,8 @@ class Chat:
             if self._render(_MARK).rstrip().endswith(_THINK):
                 self._reply_opening = _THINK
             closing = self._ids(self._render("?", _MARK).partition(_MARK)[2])
-            self._end_of_reply = [each for each in closing if each in self.stop_ids][
-                :1
-            ] or stop_ids[:1]
+            stops = [each for each in closing if each in self.stop_ids]
+            self._end_of_reply = (stops or stop_ids)[:1]
 
     def encode_prompt(self, prompt: str) -> tuple[int, ...]:
         if not self.tokenizer.chat_template:
@@ -39,10 +38,8 @@ class Chat:
     def encode_reply(self, reply: str) -> tuple[int, ...]:
         """The ids that SFT teaches, up to and including the one that ends the turn."""
         if self._reply_opening:
-            has_thoughts = reply.lstrip().startswith(_THINK)
-            reply = (
-                reply.lstrip().removeprefix(_THINK) if has_thoughts else f"{_END_THINK}\n\n{reply}"
-            )
+            opened, thoughts = reply.lstrip().startswith(_THINK), reply.partition(_THINK)[2]
+            reply = thoughts if opened else f"{_END_THINK}\n\n{reply}"
         ids = self._ids(reply) if _END_THINK in reply else self._text_ids(reply)
         return (*ids, *self._end_of_reply)
 

@@ -122,9 +122,8 @@ class SharedPromptDecoder:
         _, kv_heads, repeats, width = by_row.shape
         seated = by_row.new_zeros(self._slots, kv_heads, self._group, repeats, width)
         seated[slot, :, place] = by_row
-        return (seated.flatten(2, 3) @ by_prompt).unflatten(2, (self._group, repeats))[
-            slot, :, place
-        ]
+        products = (seated.flatten(2, 3) @ by_prompt).unflatten(2, (self._group, repeats))
+        return products[slot, :, place]
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:

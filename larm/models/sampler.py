@@ -98,11 +98,8 @@ class Sampler:
                     decoder.keep(kept)
                     active = [active[row] for row in kept]
                 for reply in finished:
-                    yield (
-                        reply.prompt_index,
-                        reply.place,
-                        self._completion(prompts[reply.prompt_index], reply),
-                    )
+                    completion = self._completion(prompts[reply.prompt_index], reply)
+                    yield reply.prompt_index, reply.place, completion
 
     def _decoder(
         self, rows: int, slots: int, group: int, prompts: Sequence[tuple[int, ...]]

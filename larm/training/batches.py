@@ -1,5 +1,6 @@
 """From scored groups to the micro-batches that the learner runs."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator, Sequence
@@ -44,24 +45,9 @@ def to_samples(groups: Sequence[Group], config: RlConfig) -> list[Sample]:
         # With one reply to a prompt, PPO's critic is the baseline, and no group counts as flat.
         if config.skip_flat_groups and len(group.rollouts) > 1 and advantages.is_flat(rewards):
             continue
-        if config.algorithm == "ppo":
-            targets = [
-                _from_critic(reward, completion.values, config) for completion, reward in pairs
-            ]
-        else:
-            is_grpo = config.algorithm == "grpo"
-            scores = (
-                advantages.grpo(rewards, config.scale_advantages)
-                if is_grpo
-                else advantages.rloo(rewards)
-            )
-            targets = [
-                (np.full(len(completion.token_ids), score), np.empty(0))
-                for (completion, _), score in zip(pairs, scores, strict=True)
-            ]
         samples += [
             Sample(index, group.prompt_ids, completion, *target)
-            for (completion, _), target in zip(pairs, targets, strict=True)
+            for (completion, _), target in zip(pairs, _targets(pairs, config), strict=True)
         ]
     if samples and config.algorithm == "ppo" and config.scale_advantages:
         whitened = advantages.whiten([sample.advantages for sample in samples])
@@ -128,9 +114,19 @@ def _by_group(samples: list[Sample]) -> list[list[Sample]]:
     return [list(group) for _, group in itertools.groupby(samples, key=lambda sample: sample.group)]
 
 
-def _from_critic(
-    reward: float, values: Sequence[float], config: RlConfig
-) -> tuple[np.ndarray, np.ndarray]:
-    for_policy = advantages.gae(reward, values, config.gamma, config.lambda_policy)
-    for_critic = advantages.gae(reward, values, config.gamma, config.lambda_critic)
-    return for_policy, for_critic + np.array(values)
+def _targets(
+    pairs: list[tuple[Completion, float]], config: RlConfig
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each reply's advantages and returns. The algorithms differ here and nowhere else."""
+    if config.algorithm == "ppo":
+        for completion, reward in pairs:
+            gae = functools.partial(advantages.gae, reward, completion.values, config.gamma)
+            yield gae(config.lambda_policy), gae(config.lambda_critic) + completion.values
+        return
+    rewards = [reward for _, reward in pairs]
+    if config.algorithm == "grpo":
+        scores = advantages.grpo(rewards, config.scale_advantages)
+    else:
+        scores = advantages.rloo(rewards)
+    for (completion, _), score in zip(pairs, scores, strict=True):
+        yield np.full(len(completion.token_ids), score), np.empty(0)

@@ -1,5 +1,6 @@
 """Chooses each step's tasks."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ class Curriculum:
         self._seed = seed
         self._prioritised = prioritised
         self._index = {task.task_id: index for index, task in enumerate(tasks)}
+        self._order = functools.lru_cache(maxsize=1)(
+            lambda passes: self._random("order", passes).permutation(len(tasks))
+        )
         self._drawn = 0
         self._priorities = np.zeros(len(tasks))
         self._last_drawn = np.zeros(len(tasks), int)
@@ -31,9 +35,7 @@ class Curriculum:
             if passes and self._prioritised:
                 chosen.append(self._by_priority(chosen if count <= len(self._tasks) else []))
             else:
-                chosen.append(
-                    int(self._random("order", passes).permutation(len(self._tasks))[place])
-                )
+                chosen.append(int(self._order(passes)[place]))
             self._drawn += 1
             self._last_drawn[chosen[-1]] = self._drawn
         return [self._tasks[index] for index in chosen]

@@ -25,7 +25,10 @@ from larm.models.shared_prompt import SharedPrompt
 from larm.training import advantages, batches, losses
 from larm.training.batches import Sample
 
-_TOKEN_MEANS = ("policy_loss", "value_loss", "entropy", "kl", "approx_kl", "clip_fraction")
+_TOKEN_MEANS = (
+    *("policy_loss", "value_loss", "entropy"),
+    *("kl", "approx_kl", "clip_fraction", "sampler_gap"),
+)
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ class Learner:
     ) -> dict[str, float]:
         """The gradient of one minibatch's loss, the same on every rank however it is divided."""
         hardware, tokens = self._hardware, sum(map(len, samples))
-        sums = torch.zeros(len(_TOKEN_MEANS) + 1, device=hardware.device)
+        sums = torch.zeros(len(_TOKEN_MEANS), device=hardware.device)
         share = batches.share_of(samples, hardware.rank, hardware.ranks)
         with self._checkpointing(), linears.for_training(self.policy):
             for run in batches.micro_batches(share, self._budget):
@@ -119,12 +122,9 @@ class Learner:
         if hardware.ranks > 1:
             parameters = self._critic_parameters + ([] if frozen else self._policy_parameters)
             hardware.sum_in_place([sums, *map(_gradient, parameters)])
-        *means, gap = (sums / tokens).tolist()
-        metrics = dict(zip(_TOKEN_MEANS, means, strict=True)) | (
-            {"sampler_gap": gap} if is_first else {}
-        )
-        unused = [*([] if self.critic else ["value_loss"]), *([] if self._reference else ["kl"])]
-        return {name: value for name, value in metrics.items() if name not in unused}
+        metrics = dict(zip(_TOKEN_MEANS, (sums / tokens).tolist(), strict=True))
+        applies = {"value_loss": self.critic, "kl": self._reference, "sampler_gap": is_first}
+        return {name: value for name, value in metrics.items() if applies.get(name, True)}
 
     def _update(self, samples: list[Sample], is_first: bool, frozen: bool) -> dict[str, float]:
         metrics = self.accumulate_gradients(samples, is_first, frozen)
@@ -146,7 +146,7 @@ class Learner:
     def _token_losses(
         self, samples: list[Sample], past: Past, is_first: bool, frozen: bool
     ) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and its entries for `_TOKEN_MEANS` and the sampler's gap."""
+        """Each token's loss, and its entries for `_TOKEN_MEANS`."""
         rl, temperature = self._rl, self._config.sampling.temperature
         trees = batches.to_trees(samples)
         sampled = self._tensor([sample.completion.logprobs for sample in samples])

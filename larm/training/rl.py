@@ -111,13 +111,12 @@ class RlRun:
 
         ended = time.perf_counter()
         phases = {**self.interaction.seconds, "learn": ended - graded}
-        metrics = {
+        return groups, {
             "step": self.learner.step,
             "seconds": ended - started,
             **_rollout_metrics(groups),
-        }
-        return groups, metrics | result.metrics | {
-            f"seconds_{name}": each for name, each in phases.items()
+            **result.metrics,
+            **{f"seconds_{name}": seconds for name, seconds in phases.items()},
         }
 
     def _validate(self, metrics: dict[str, Any]) -> bool:

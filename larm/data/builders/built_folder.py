@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from larm.common.config import SPLITS
+from larm.common.config import RATIO_KEYS, SPLITS
 from larm.common.errors import UserError
 from larm.common.records import Task
 from larm.common.text_files import read_versioned
@@ -12,6 +12,8 @@ from larm.data.tables import Row, read_rows
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+
+_FIXED_BY_BUILDING = (*sorted(RATIO_KEYS), "split_seed", "subsets", "styles", "target")
 
 
 def is_built_folder(path: Path) -> bool:
@@ -50,16 +52,7 @@ class BuiltFolder(TableBuilder):
         return splits
 
     def _check_nothing_is_rebuilt(self, built_with: dict[str, object]) -> None:
-        fixed = (
-            "train_ratio",
-            "valid_ratio",
-            "test_ratio",
-            "split_seed",
-            "subsets",
-            "styles",
-            "target",
-        )
-        for key in fixed:
+        for key in _FIXED_BY_BUILDING:
             value = getattr(self.config, key)
             if value not in (built_with.get(key), type(self.config).model_fields[key].default):
                 raise UserError(

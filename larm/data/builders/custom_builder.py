@@ -29,22 +29,15 @@ class CustomBuilder(TableBuilder):
 
     def __init__(self, config: DataConfig | None = None) -> None:
         super().__init__(config)
-        known = [names[0] for names in (_PROMPT, _TEST, _SOLUTION, _ENTRY_POINT)]
-        known += ["task_id", "difficulty"]
-        for name in self.config.columns.keys() - {
-            *known,
-            *_PROMPT,
-            *_TEST,
-            *_SOLUTION,
-            *_ENTRY_POINT,
-        }:
-            raise UserError(f"Unknown key data.columns.{name}. {suggest(name, known)}")
+        columns = (_PROMPT, _TEST, _SOLUTION, _ENTRY_POINT, ("task_id",), ("difficulty",))
+        for name in self.config.columns:
+            if not any(name in names for names in columns):
+                hint = suggest(name, [names[0] for names in columns])
+                raise UserError(f"Unknown key data.columns.{name}. {hint}")
 
     def to_task(self, row: Row, task_id: str) -> Task:
-        question, name = (
-            row.text(*self._names(_PROMPT)),
-            row.text(*self._names(_ENTRY_POINT)).strip(),
-        )
+        question = row.text(*self._names(_PROMPT))
+        name = row.text(*self._names(_ENTRY_POINT)).strip()
         solution = row.text(*self._names(_SOLUTION))
         solution = extract_code(solution) or solution
         task = Task(

@@ -32,9 +32,7 @@ class Link(Peer):
         self.codec.on_seen_again = self.referee.note_returned
         self.last_result: Any = _NOTHING
         self.verbs["input"] = lambda *prompt: builtins.input(*prompt)
-        self.verbs["stdin"] = lambda line, size: (sys.stdin.readline if line else sys.stdin.read)(
-            size
-        )
+        self.verbs["stdin"] = _read_stdin
 
     def request(self, verb: str, *arguments: Any) -> Any:
         if not self._judging:
@@ -126,6 +124,10 @@ class Link(Peer):
             against_data = not all(map(mirrors.is_mirror, arguments))
             return base if against_data and self.referee.governs(mirror, name) else None
         return base
+
+
+def _read_stdin(by_line: bool, size: int) -> str:
+    return sys.stdin.readline(size) if by_line else sys.stdin.read(size)
 
 
 async def _declined(answer: Any) -> bool:
