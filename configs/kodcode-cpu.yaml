@@ -1,4 +1,5 @@
-# A small model on a laptop. All 10,000 tasks are verified first, which takes some minutes, once.
+# A small model on a laptop. These are starting values, not yet tuned.
+# All 10,000 tasks are verified first, which takes some minutes, once.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   name: kodcode
@@ -7,6 +8,8 @@ sampling:
 sft:
   max_steps: 90
   learning_rate: 2e-5
+  per_device_train_batch_size: 2
+  gradient_accumulation_steps: 2
 rl:
   steps: 60
   prompts_per_step: 4
