@@ -35,10 +35,10 @@ class SharedPrompt:
     def backward(self) -> None:
         """Carry the gradients that the replies left on `past` through the prompt."""
         computed = [each for pair in self._computed.values() for each in pair]
-        gradients = [each.grad for pair in self.past for each in pair]
-        pairs = [pair for pair in zip(computed, gradients, strict=True) if pair[1] is not None]
-        if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+        leaves = [each for pair in self.past for each in pair]
+        pairs = zip(computed, leaves, strict=True)
+        if gradients := {each: leaf.grad for each, leaf in pairs if leaf.grad is not None}:
+            torch.autograd.backward([*gradients], [*gradients.values()])
         self._computed.clear()
 
 
