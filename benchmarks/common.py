@@ -2,10 +2,11 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from larm.common.config import DataConfig
 from larm.common.records import Task
-from larm.data.builders.kodcode_builder import KodCodeBuilder
+from larm.data.builders.detection import builder_for
 from larm.data.preparation import fixed_sample
 from larm.sandbox.job import Job
 
@@ -41,6 +42,13 @@ def plain_pytest_job(*cases: tuple[str, str]) -> Job:
     return Job(code="", test="\n".join([_RUN_PYTEST, *tests]), time_scale=len(cases))
 
 
+def all_tasks(source: Path, name: str = "starter", mode: str = "rl", **settings: Any) -> list[Task]:
+    """Every task of a source, in one list. With no name, the columns decide the builder."""
+    config = DataConfig(
+        name=name, source=str(source), train_ratio=1, valid_ratio=0, test_ratio=0, **settings
+    )
+    return builder_for(config).build_tasks(mode)["train"]
+
+
 def kodcode_tasks(count: int | None = None) -> list[Task]:
-    config = DataConfig(source=str(KODCODE), train_ratio=1, valid_ratio=0, test_ratio=0)
-    return fixed_sample(KodCodeBuilder(config).build_tasks("rl")["train"], count)
+    return fixed_sample(all_tasks(KODCODE, "kodcode"), count)

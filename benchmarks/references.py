@@ -2,10 +2,8 @@
 
 import argparse
 
-from benchmarks.common import DATA
-from larm.common.config import DataConfig
+from benchmarks.common import DATA, all_tasks
 from larm.common.logging import as_text
-from larm.data.builders.detection import builder_for
 from larm.data.verification import MISSING_MODULE, verify
 from larm.sandbox.pool import Sandbox
 
@@ -22,9 +20,7 @@ def main() -> None:
     parser.add_argument("files", nargs="*", default=FILES)
     with Sandbox() as sandbox:
         for file in parser.parse_args().files:
-            config = DataConfig(source=str(DATA / file), train_ratio=1, valid_ratio=0, test_ratio=0)
-            tasks = builder_for(config).build_tasks("rl")["train"]
-            tasks = verify([task for task in tasks if task.solution], sandbox)
+            tasks = verify([task for task in all_tasks(DATA / file) if task.solution], sandbox)
             failed = sum(task.defect.startswith(("reference", MISSING_MODULE)) for task in tasks)
             print(
                 f"{file}: {len(tasks) - failed} of {len(tasks)} references pass, "

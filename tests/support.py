@@ -6,9 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from larm.common.config import DataConfig
 from larm.common.config_loading import load_config
-from larm.data.builders.detection import builder_for
 from larm.data.builders.starter_builder import STARTER_TASKS
 
 ROOT = Path(__file__).parents[1]
@@ -120,14 +118,6 @@ def run_larm(*words, ranks=1, status=0, cwd=ROOT, **environment):
     )
     assert result.returncode == status, result.stderr
     return result
-
-
-def all_tasks(source, name="starter", mode="rl", **settings):
-    """Every task of a source, in one list. With no name, the columns decide the builder."""
-    config = DataConfig(
-        name=name, source=str(source), train_ratio=1, valid_ratio=0, test_ratio=0, **settings
-    )
-    return builder_for(config).build_tasks(mode)["train"]
 
 
 def configured(*words, **keys):

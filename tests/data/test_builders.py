@@ -6,6 +6,7 @@ from pathlib import Path
 import datasets
 import pytest
 
+from benchmarks.common import all_tasks
 from larm.common.config import SPLITS, DataConfig
 from larm.common.errors import UserError
 from larm.common.registry import registry
@@ -15,7 +16,7 @@ from larm.data.builders.kodcode_builder import KodCodeBuilder
 from larm.data.builders.starter_builder import STARTER_TASKS
 from larm.data.envs.kodcode_env import KodCodeEnv
 from larm.data.verification import verify
-from tests.support import all_tasks, starter_rows, write_lines
+from tests.support import starter_rows, write_lines
 
 COLUMNS = {"task_id", "prompt", "completion", "solution", "test", "test_info"}
 ADD = "def add(a, b):\n    return a + b"

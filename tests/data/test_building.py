@@ -3,6 +3,7 @@ import json
 import pyarrow.parquet
 import pytest
 
+from benchmarks.common import all_tasks
 from larm.common.config import SPLITS, DataConfig
 from larm.common.errors import UserError
 from larm.data import verification
@@ -10,7 +11,7 @@ from larm.data.builders.detection import builder_for
 from larm.data.building import build_data
 from larm.data.grading import grade_files
 from larm.data.preparation import prepare
-from tests.support import all_tasks, configured, read_lines, starter_rows, write_lines
+from tests.support import configured, read_lines, starter_rows, write_lines
 
 ONE = "def f(): return 1"
 FAULTY = {

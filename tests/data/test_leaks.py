@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.common import all_tasks
 from larm.common.config import SPLITS, DataConfig
 from larm.common.records import Signature, Task
 from larm.data import duplicates
@@ -9,7 +10,7 @@ from larm.data.builders.detection import builder_for
 from larm.data.builders.starter_builder import STARTER_TASKS
 from larm.data.preparation import prepare
 from larm.data.splitting import assign_splits
-from tests.support import all_tasks, starter_rows, write_lines
+from tests.support import starter_rows, write_lines
 
 ORIGINAL = Task(
     "original",

@@ -2,13 +2,14 @@ import json
 
 import pytest
 
+from benchmarks.common import all_tasks
 from larm.common.errors import UserError
 from larm.common.records import Completion
 from larm.data.grading import grade_files
 from larm.evaluation.runner import evaluate
 from larm.models.sampler import Sampler
 from larm.training.sft import train_sft
-from tests.support import all_tasks, configured, read_lines, run_larm, save_tiny_model
+from tests.support import configured, read_lines, run_larm, save_tiny_model
 
 
 def test_scores_follow_from_the_verdicts(words, task_file, tmp_path, monkeypatch):

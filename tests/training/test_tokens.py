@@ -3,13 +3,14 @@ import torch
 from transformers import AutoModelForCausalLM
 from trl import SFTTrainer
 
+from benchmarks.common import all_tasks
 from larm.common.errors import UserError
 from larm.evaluation.runner import evaluate
 from larm.models.loading import find_model
 from larm.models.sampler import Sampler
 from larm.training.rl import train_rl
 from larm.training.sft import train_sft
-from tests.support import CHAT_TEMPLATE, all_tasks, configured, read_lines, save_tiny_model
+from tests.support import CHAT_TEMPLATE, configured, read_lines, save_tiny_model
 
 BOS, EOS_AND_PAD = 0, 1
 STAGES = {"sft": train_sft, "rl": train_rl, "eval": evaluate}
