@@ -190,6 +190,8 @@ class RlConfig(Section):
     """PPO: of the value head or LSTM. A separate trunk uses `rl.learning_rate`."""
     critic_warmup_steps: CountOrZero = 0
     """PPO: the first steps train only the critic."""
+    group_baseline: bool = True
+    """PPO: subtract the other replies' mean advantage, and so the critic's error about the task."""
     value_clip: Positive = 0.2
     """PPO: how far one step may move a value estimate."""
     gamma: Share = 1.0

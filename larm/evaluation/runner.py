@@ -19,7 +19,6 @@ from larm.data.preparation import fixed_sample
 from larm.evaluation.statistics import mean_interval, pass_at_k
 from larm.models import provenance
 from larm.models.loading import load_model
-from larm.models.sampler import Sampler
 from larm.models.stage import Stage, open_stage
 
 FORMAT_VERSION = 1
@@ -82,9 +81,7 @@ def sample_and_grade(
     samples: int,
     title: str,
 ) -> list[Group]:
-    interaction = stage.interaction(
-        Sampler(model, stage.source.chat, sampling, stage.hardware.dtype)
-    )
+    interaction = stage.interaction(model, sampling)
     seeds = [derive_seed(stage.config.seed, "eval", task.task_id) for task in tasks]
     with Progress(title, len(stage.hardware.my_share(tasks)) * samples) as progress:
         return stage.roll_out(interaction, tasks, seeds, samples, on_reply=progress.advance)

@@ -15,7 +15,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 
 from larm.common.config import Config
 from larm.common.cores import cores_for_this_rank
-from larm.common.errors import LarmError
+from larm.common.errors import LarmError, UserError
 
 Item = TypeVar("Item")
 
@@ -27,14 +27,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 class Hardware:
     def __init__(self, config: Config) -> None:
         has_accelerator = torch.cuda.is_available() or torch.backends.mps.is_available()
-        asked_for_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
         # Without `cpu=True`, each of several CPU ranks believes that it is alone.
-        on_cpu = config.device == "cpu" or asked_for_cpu or not has_accelerator
+        on_cpu = config.device == "cpu" or _launched_with("CPU") or not has_accelerator
+        _settle_launcher_settings()
         self._state = PartialState(cpu=on_cpu, timeout=_PATIENCE)
         self.device: torch.device = self._state.device
         self.rank: int = self._state.process_index
         self.ranks: int = self._state.num_processes
         self.is_main = self.rank == 0
+        self.shards = self.ranks > 1 and _launched_with("FSDP")
         # Emulated bf16 is many times slower than fp32.
         has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(
             including_emulation=False
@@ -45,7 +46,8 @@ class Hardware:
             _tune_for_cpu(config.threads)
 
     def __str__(self) -> str:
-        return f"{self.ranks} x {self.device.type}, {str(self.dtype).removeprefix('torch.')}"
+        precision = str(self.dtype).removeprefix("torch.")
+        return f"{self.ranks} x {self.device.type}, {precision}{', FSDP2' * self.shards}"
 
     def from_main(self, compute: Callable[[], Item]) -> Item:
         """Runs on the first rank only. All get its result, or its error."""
@@ -82,6 +84,22 @@ def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractCon
     return (
         contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
     )
+
+
+def _launched_with(feature: str) -> bool:
+    return os.environ.get(f"ACCELERATE_USE_{feature}", "").lower() in ("1", "true")
+
+
+def _settle_launcher_settings() -> None:
+    uses_fsdp1 = _launched_with("FSDP") and os.environ.get("FSDP_VERSION") != "2"
+    if uses_fsdp1 or _launched_with("DEEPSPEED"):
+        raise UserError(
+            "larm shards with FSDP2 only. Launch with --config_file configs/accelerate/fsdp2.yaml."
+        )
+    # Otherwise only the first rank would read the weights, and SFT's checkpoints would be pickles
+    # that cannot be used as a model.
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
+    os.environ["FSDP_STATE_DICT_TYPE"] = "FULL_STATE_DICT"
 
 
 def _tune_for_cpu(threads: int | None) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from larm.models import attention, logprobs
@@ -17,6 +17,17 @@ class Scores(NamedTuple):
     logprobs: Tensor
     entropy: Tensor
     hidden: Tensor
+
+
+class Scorer(nn.Module):
+    """`score` as a module's forward pass, which is where FSDP gathers weights."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, trees: Sequence[Tree], temperature: float, past: Past = ()) -> Scores:
+        return score(self.model, trees, temperature, past)
 
 
 def score(model: Any, trees: Sequence[Tree], temperature: float, past: Past = ()) -> Scores:

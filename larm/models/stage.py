@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from larm.common.config import Config
+from larm.common.config import Config, SamplingConfig
 from larm.common.errors import UserError
 from larm.common.logging import logger
 from larm.common.records import Group, Task
@@ -13,10 +13,11 @@ from larm.common.run_folder import RunFolder
 from larm.data.builders.base_builder import BaseDatasetBuilder
 from larm.data.builders.detection import builder_for
 from larm.data.envs.kodcode_env import KodCodeEnv
-from larm.data.interactions.singleturn_interaction import Sampler
 from larm.data.preparation import Prepared, prepare
+from larm.models.critics import Critic
 from larm.models.hardware import Hardware
 from larm.models.loading import ModelSource, find_model
+from larm.models.sampler import Sampler
 from larm.sandbox.pool import Sandbox
 
 
@@ -34,7 +35,15 @@ class Stage:
         """Prepared by the first rank alone, less those whose prompts are too long."""
         return self.hardware.from_main(lambda: self._prepare(mode, splits, limit))
 
-    def interaction(self, sampler: Sampler, reward: Any = "all") -> Any:
+    def interaction(
+        self,
+        model: Any,
+        sampling: SamplingConfig | None = None,
+        critic: Critic | None = None,
+        reward: Any = "all",
+    ) -> Any:
+        sampling = sampling or self.config.sampling
+        sampler = Sampler(model, self.source.chat, sampling, self.hardware.dtype, critic)
         env_class = self.builder.get_env_cls() or KodCodeEnv
         return self.builder.get_generation_manager_cls()(sampler, env_class(self.sandbox, reward))
 

@@ -35,6 +35,13 @@ def gae(reward: float, values: Sequence[float], gamma: float, lam: float) -> np.
     return advantages
 
 
+def less_the_others(group: list[np.ndarray]) -> list[np.ndarray]:
+    """Each reply's advantages less the other replies' mean, which its own tokens cannot affect."""
+    means = [each.mean() for each in group]
+    others = max(1, len(group) - 1)
+    return [each - (sum(means) - mean) / others for each, mean in zip(group, means, strict=True)]
+
+
 def whiten(advantages: list[np.ndarray]) -> list[np.ndarray]:
     """To mean 0 and standard deviation 1 over all the tokens."""
     joined = np.concatenate(advantages)

@@ -1,6 +1,5 @@
 """From scored groups to the micro-batches that the learner runs."""
 
-import functools
 import itertools
 import random
 from collections.abc import Iterator, Sequence
@@ -119,9 +118,17 @@ def _targets(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each reply's advantages and returns. The algorithms differ here and nowhere else."""
     if config.algorithm == "ppo":
-        for completion, reward in pairs:
-            gae = functools.partial(advantages.gae, reward, completion.values, config.gamma)
-            yield gae(config.lambda_policy), gae(config.lambda_critic) + completion.values
+
+        def gae(lam: float) -> list[np.ndarray]:
+            return [advantages.gae(reward, c.values, config.gamma, lam) for c, reward in pairs]
+
+        for_policy = gae(config.lambda_policy)
+        if config.group_baseline:
+            for_policy = advantages.less_the_others(for_policy)
+        for (completion, _), ours, critics in zip(
+            pairs, for_policy, gae(config.lambda_critic), strict=True
+        ):
+            yield ours, critics + completion.values
         return
     rewards = [reward for _, reward in pairs]
     if config.algorithm == "grpo":

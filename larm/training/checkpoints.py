@@ -17,40 +17,50 @@ from safetensors.torch import load_file, save_file
 from larm.common.errors import LarmError, UserError
 from larm.common.logging import logger
 from larm.common.run_folder import RunFolder
-from larm.models import provenance
-from larm.models.chat import Chat
+from larm.models import provenance, sharding
 from larm.models.loading import has_adapter, save_model
+from larm.models.stage import Stage
 from larm.training.learner import Learner
 
 _NAME = re.compile(r"(step|checkpoint)-\d+")
 _OPTIMIZER, _CRITIC = "optimizer.safetensors", "critic.safetensors"
 
 
-def save_checkpoint(
-    run: RunFolder, learner: Learner, chat: Chat, sketches: np.ndarray, facts: dict[str, Any]
-) -> None:
-    with _whole(run.checkpoints / f"step-{learner.step:06d}") as folder:
-        save_model(learner.policy, chat, folder)
-        if learner.critic:
-            save_file(_trained_weights(learner.critic), folder / _CRITIC)
-        state = learner.optimizer.state_dict()["state"]
-        moments = {
-            f"{index}.{name}": tensor for index in state for name, tensor in state[index].items()
-        }
-        save_file(moments, folder / _OPTIMIZER)
-        seal(folder, sketches, step=learner.step, **facts)
+def save_checkpoint(stage: Stage, learner: Learner, sketches: np.ndarray, **facts: Any) -> None:
+    """Called by every rank. The files are the same however the weights were divided."""
+    moments = {}
+    for index, state in learner.optimizer.state_dict()["state"].items():
+        for name, tensor in state.items():
+            gathered = sharding.whole(tensor)
+            if stage.hardware.is_main:
+                moments[f"{index}.{name}"] = gathered.cpu()
+
+    def write() -> None:
+        with _whole(stage.run.checkpoints / f"step-{learner.step:06d}") as folder:
+            save_model(policy, stage.source.chat, folder)
+            if critic:
+                save_file(_trained_weights(critic), folder / _CRITIC)
+            save_file(moments, folder / _OPTIMIZER)
+            seal(folder, sketches, step=learner.step, **facts)
+
+    with learner.models(to_save=True) as (policy, critic):
+        stage.hardware.from_main(write)
 
 
-def restore_learner(learner: Learner, folder: Path) -> None:
-    """All but the policy's weights, which were loaded from the same folder."""
+def restore_critic(critic: torch.nn.Module, folder: Path) -> None:
+    critic.load_state_dict(load_file(folder / _CRITIC), strict=False)
+
+
+def restore_optimizer(learner: Learner, folder: Path) -> None:
     learner.step = provenance.read_record(folder)["step"]
-    if learner.critic:
-        learner.critic.load_state_dict(load_file(folder / _CRITIC), strict=False)
+    optimizer = learner.optimizer
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
     state: dict[int, dict[str, torch.Tensor]] = {}
     for key, tensor in load_file(folder / _OPTIMIZER).items():
         index, name = key.split(".")
-        state.setdefault(int(index), {})[name] = tensor.clone()
-    learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state})
+        divided = sharding.divided_like(parameters[int(index)], tensor)
+        state.setdefault(int(index), {})[name] = divided.clone()
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
 def seal(folder: Path, sketches: np.ndarray, **facts: Any) -> None:
@@ -81,8 +91,9 @@ def prune(run: RunFolder, keep: int, best_step: int | None) -> None:
             shutil.rmtree(folder.rename(folder.with_name(f".old-{folder.name}")))
 
 
-def save_final(run: RunFolder, model: Any, chat: Chat, sketches: np.ndarray, step: int) -> None:
+def save_final(stage: Stage, model: Any, sketches: np.ndarray, step: int) -> None:
     """`final/` loads with plain transformers. An adapter is merged into it, and kept beside it."""
+    run, chat = stage.run, stage.source.chat
     if has_adapter(model):
         with _whole(run.path / "adapter") as folder:
             save_model(model, chat, folder)

@@ -16,11 +16,11 @@ from larm.common.config import Config
 from larm.common.errors import LarmError
 from larm.common.records import Group
 from larm.common.seeds import derive_seed
-from larm.models import linears
+from larm.models import linears, sharding
 from larm.models.critics import Critic
 from larm.models.hardware import Hardware, autocast
 from larm.models.packing import Past
-from larm.models.scoring import score
+from larm.models.scoring import Scorer
 from larm.models.shared_prompt import SharedPrompt
 from larm.training import advantages, batches, losses
 from larm.training.batches import Sample
@@ -41,7 +41,7 @@ class Result:
 class Learner:
     """Every rank is given all the groups, runs its share of the replies, and sums gradients.
 
-    Ranks therefore meet once per update, however unequal their shares.
+    Without FSDP, ranks therefore meet once per update, however unequal their shares.
     """
 
     def __init__(
@@ -50,25 +50,42 @@ class Learner:
         self.policy = policy
         self.critic = critic
         self.step = 0
-        self._reference = reference
+        self._scorer = Scorer(policy)
+        self._reference = reference and Scorer(reference)
         self._config = config
         self._rl = rl = config.rl
         self._hardware = hardware
         self._budget = rl.micro_batch_tokens or (640 if hardware.device.type == "cpu" else 4096)
         self._autocast = functools.partial(autocast, hardware.device, hardware.dtype)
+        trunk = getattr(critic, "trunk", None)
+        in_trunk = set(_trainable(trunk))
+        head = [each for each in _trainable(critic) if each not in in_trunk]
+        for module, kept_whole in ((self._scorer, []), (self._reference, []), (critic, head)):
+            if module:
+                sharding.place(module, hardware, kept_whole)
         self._policy_parameters = _trainable(policy)
         self._critic_parameters = _trainable(critic)
-        in_trunk = set(_trainable(getattr(critic, "trunk", None)))
         groups = [
             (self._policy_parameters, rl.learning_rate),
-            ([p for p in self._critic_parameters if p in in_trunk], rl.learning_rate),
-            ([p for p in self._critic_parameters if p not in in_trunk], rl.critic_learning_rate),
+            (_trainable(trunk), rl.learning_rate),
+            (head, rl.critic_learning_rate),
         ]
         self.optimizer = torch.optim.AdamW(
             [{"params": parameters, "lr": rate} for parameters, rate in groups if parameters],
             weight_decay=rl.weight_decay,
             fused=True,
         )
+
+    @contextlib.contextmanager
+    def models(self, to_save: bool = False) -> Iterator[tuple[Any, Critic | None]]:
+        """The policy and the critic, whole on every rank, to sample from or to save."""
+        hardware = self._hardware
+        form = (torch.float32, "cpu") if to_save else (hardware.dtype, hardware.device)
+        with (
+            sharding.gathered(self._scorer, *form) as scorer,
+            sharding.gathered(self.critic, *form) as critic,
+        ):
+            yield scorer.model, critic
 
     def learn(self, groups: Sequence[Group]) -> Result:
         rl = self._rl
@@ -108,23 +125,38 @@ class Learner:
         """The gradient of one minibatch's loss, the same on every rank however it is divided."""
         hardware, tokens = self._hardware, sum(map(len, samples))
         sums = torch.zeros(len(_TOKEN_MEANS), device=hardware.device)
-        share = batches.share_of(samples, hardware.rank, hardware.ranks)
         with self._checkpointing(), linears.for_training(self.policy):
-            for run in batches.micro_batches(share, self._budget):
+            for run, counts in self._runs(samples):
                 with self._autocast(), torch.set_grad_enabled(not frozen):
                     prompt = SharedPrompt(self.policy, run[0][0].prompt_ids if run[1:] else ())
                 for micro_batch in run:
                     loss, observed = self._token_losses(micro_batch, prompt.past, is_first, frozen)
                     weights = [self._token_weights(s, len(samples), tokens) for s in micro_batch]
-                    (loss * self._tensor(weights)).sum().backward()
-                    sums += observed.detach().sum(dim=1)
+                    (loss * self._tensor(weights) * counts).sum().backward()
+                    sums += observed.detach().sum(dim=1) * counts
                 prompt.backward()
         if hardware.ranks > 1:
             parameters = self._critic_parameters + ([] if frozen else self._policy_parameters)
-            hardware.sum_in_place([sums, *map(_gradient, parameters)])
+            whole = [each for each in parameters if not sharding.is_sharded(each)]
+            hardware.sum_in_place([sums, *map(_gradient, whole)])
         metrics = dict(zip(_TOKEN_MEANS, (sums / tokens).tolist(), strict=True))
         applies = {"value_loss": self.critic, "kl": self._reference, "sampler_gap": is_first}
         return {name: value for name, value in metrics.items() if applies.get(name, True)}
+
+    def _runs(self, samples: list[Sample]) -> list[tuple[list[list[Sample]], bool]]:
+        """This rank's runs of micro-batches, and whether each counts."""
+        rank, ranks = self._hardware.rank, self._hardware.ranks
+
+        def runs_of(rank: int) -> list[list[list[Sample]]]:
+            return batches.micro_batches(batches.share_of(samples, rank, ranks), self._budget)
+
+        if not self._hardware.shards:
+            return [(run, True) for run in runs_of(rank)]
+        # FSDP needs every rank in every pass, and each backward pass right after its forward one.
+        passes = [[each for run in runs_of(other) for each in run] for other in range(ranks)]
+        idle = max(map(len, passes)) - len(passes[rank])
+        filler = [min(samples, key=len)]
+        return [([each], True) for each in passes[rank]] + [([filler], False)] * idle
 
     def _update(self, samples: list[Sample], is_first: bool, frozen: bool) -> dict[str, float]:
         metrics = self.accumulate_gradients(samples, is_first, frozen)
@@ -133,7 +165,7 @@ class Learner:
             ("critic_grad_norm", self._critic_parameters),
         ):
             if parameters:
-                metrics[name] = float(nn.utils.clip_grad_norm_(parameters, self._rl.max_grad_norm))
+                metrics[name] = sharding.clip_gradients(parameters, self._rl.max_grad_norm)
         if not all(map(math.isfinite, metrics.values())):
             raise LarmError(
                 f"The loss or its gradient is not finite at step {self.step}. The checkpoints are "
@@ -153,10 +185,10 @@ class Learner:
         value_loss = kl = torch.zeros_like(sampled)
         with self._autocast():
             with torch.set_grad_enabled(not frozen):
-                logprobs, entropy, hidden = score(self.policy, trees, temperature, past)
+                logprobs, entropy, hidden = self._scorer(trees, temperature, past)
             if self._reference:
                 with torch.no_grad():
-                    reference = score(self._reference, trees, temperature).logprobs
+                    reference = self._reference(trees, temperature).logprobs
                 kl = losses.kl_estimate(logprobs, reference)
             if self.critic:
                 old_values = self._tensor([sample.completion.values for sample in samples])

@@ -19,7 +19,6 @@ from larm.evaluation.runner import grade_greedily, sample_rows, task_scores
 from larm.models import provenance
 from larm.models.critics import Critic, HeadCritic, LstmCritic, SeparateCritic
 from larm.models.loading import find_model, load_model
-from larm.models.sampler import Sampler
 from larm.models.stage import Stage, open_stage
 from larm.training import advantages, checkpoints
 from larm.training.curriculum import Curriculum
@@ -65,14 +64,10 @@ class RlRun:
         self.curriculum = Curriculum(tasks, stage.config.seed, rl.curriculum == "prioritised")
         self._best: dict[str, float] = {"step": 0, "valid_pass@1": -1}
         if checkpoint:
-            checkpoints.restore_learner(self.learner, checkpoint)
             record = provenance.read_record(checkpoint)
             self.curriculum.restore(record["curriculum"])
             self._best = record["best"]
             logger.info("Continuing from %s", checkpoint)
-        policy, critic = self.learner.policy, self.learner.critic
-        sampler = Sampler(policy, stage.source.chat, stage.config.sampling, hardware.dtype, critic)
-        self.interaction = stage.interaction(sampler, rl.reward)
 
     def train(self) -> None:
         stage, rl, learner = self._stage, self._rl, self.learner
@@ -92,25 +87,28 @@ class RlRun:
                 progress.advance(note=format_metrics(metrics, *_LOGGED))
                 must_stop = stage.hardware.any(stop.made)
                 if is_last or is_best or must_stop or learner.step % rl.save_every == 0:
-                    stage.hardware.from_main(self._save)
+                    self._save()
                 if must_stop and not is_last:
                     raise Interrupted(learner.step)
-            final = (stage.run, learner.policy, stage.source.chat, self._sketches, learner.step)
-            stage.hardware.from_main(lambda: checkpoints.save_final(*final))
+            with learner.models(to_save=True) as (policy, _):
+                final = (stage, policy, self._sketches, learner.step)
+                stage.hardware.from_main(lambda: checkpoints.save_final(*final))
 
     def step(self) -> tuple[list[Group], dict[str, Any]]:
         started, version = time.perf_counter(), self.learner.step
         tasks = self.curriculum.draw(self._rl.prompts_per_step)
         seeds = [derive_seed(self._stage.config.seed, "rl", version, n) for n in range(len(tasks))]
-        groups = self._stage.roll_out(
-            self.interaction, tasks, seeds, self._rl.samples_per_prompt, policy_version=version
-        )
+        with self.learner.models() as (policy, critic):
+            interaction = self._stage.interaction(policy, critic=critic, reward=self._rl.reward)
+            groups = self._stage.roll_out(
+                interaction, tasks, seeds, self._rl.samples_per_prompt, policy_version=version
+            )
         graded = time.perf_counter()
         result = self.learner.learn(groups)
         self.curriculum.update(result.priorities)
 
         ended = time.perf_counter()
-        phases = {**self.interaction.seconds, "learn": ended - graded}
+        phases = {**interaction.seconds, "learn": ended - graded}
         return groups, {
             "step": self.learner.step,
             "seconds": ended - started,
@@ -121,7 +119,8 @@ class RlRun:
 
     def _validate(self, metrics: dict[str, Any]) -> bool:
         """Returns whether this is the best score so far."""
-        groups = grade_greedily(self._stage, self.learner.policy, self._valid, "Validating")
+        with self.learner.models() as (policy, _):
+            groups = grade_greedily(self._stage, policy, self._valid, "Validating")
         metrics["valid_pass@1"] = score = statistics.fmean(task_scores(groups))
         is_best = score > self._best["valid_pass@1"]
         if is_best:
@@ -129,16 +128,12 @@ class RlRun:
         return is_best
 
     def _save(self) -> None:
-        run = self._stage.run
-        facts = {
-            "tasks": self._fingerprint,
-            "curriculum": self.curriculum.state(),
-            "best": self._best,
-        }
-        checkpoints.save_checkpoint(
-            run, self.learner, self._stage.source.chat, self._sketches, facts
+        stage, best = self._stage, self._best
+        facts = {"tasks": self._fingerprint, "curriculum": self.curriculum.state(), "best": best}
+        checkpoints.save_checkpoint(stage, self.learner, self._sketches, **facts)
+        stage.hardware.from_main(
+            lambda: checkpoints.prune(stage.run, self._rl.keep_checkpoints, int(best["step"]))
         )
-        checkpoints.prune(run, self._rl.keep_checkpoints, int(self._best["step"]))
 
 
 def _tasks(stage: Stage) -> tuple[list[Task], list[Task]]:
@@ -154,10 +149,10 @@ def _tasks(stage: Stage) -> tuple[list[Task], list[Task]]:
 
 
 def _new_learner(stage: Stage, checkpoint: Path | None) -> Learner:
-    config, device = stage.config, stage.hardware.device
+    config = stage.config
     torch.manual_seed(config.seed)  # Every rank starts from the same new weights.
     source = find_model(str(checkpoint)) if checkpoint else stage.source
-    policy = load_model(source, lora=config.lora).to(device)
+    policy = load_model(source, lora=config.lora)
     if config.rl.activation_checkpointing:
         policy.activation_checkpointing_enable({"use_reentrant": False})
     critic: Critic | None = None
@@ -167,10 +162,14 @@ def _new_learner(stage: Stage, checkpoint: Path | None) -> Learner:
             critic = SeparateCritic(width, load_model(stage.source, lora=config.lora))
         else:
             critic = HeadCritic(width) if config.rl.critic == "head" else LstmCritic(width)
-        critic.to(device)
+        if checkpoint:
+            checkpoints.restore_critic(critic, checkpoint)
     # The policy that the run began with, its adapter included.
-    reference = load_model(stage.source).to(device) if config.rl.kl_coef else None
-    return Learner(policy, critic, reference, config, stage.hardware)
+    reference = load_model(stage.source) if config.rl.kl_coef else None
+    learner = Learner(policy, critic, reference, config, stage.hardware)
+    if checkpoint:
+        checkpoints.restore_optimizer(learner, checkpoint)
+    return learner
 
 
 def _rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:

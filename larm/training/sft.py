@@ -51,7 +51,7 @@ def encode_example(task: Task, chat: Chat) -> dict[str, list[int]]:
 
 
 def _train(stage: Stage, settings: Any) -> None:
-    hardware, run, chat = stage.hardware, stage.run, stage.source.chat
+    hardware, run = stage.hardware, stage.run
     splits = ["train"] if settings.eval_strategy == "no" else ["train", "valid"]
     prepared = stage.tasks("sft", splits)
     datasets = {split: _dataset(stage, prepared, split, settings.max_length) for split in splits}
@@ -70,7 +70,7 @@ def _train(stage: Stage, settings: Any) -> None:
             settings,
             train_dataset=datasets["train"],
             eval_dataset=datasets.get("valid"),
-            processing_class=chat.tokenizer,
+            processing_class=stage.source.chat.tokenizer,
             callbacks=[recorder],
         )
         trainer.remove_callback(transformers.PrinterCallback)
@@ -81,11 +81,23 @@ def _train(stage: Stage, settings: Any) -> None:
         step = trainer.state.global_step
         if step < trainer.state.max_steps:
             raise Interrupted(step)
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        model = _trained_model(stage, trainer)
         # The trainer has changed both for its own use.
         model.generation_config = generation_config
         model.config.use_cache = getattr(stage.source.config, "use_cache", True)
-        hardware.from_main(lambda: checkpoints.save_final(run, model, chat, sketches, step))
+        hardware.from_main(lambda: checkpoints.save_final(stage, model, sketches, step))
+
+
+def _trained_model(stage: Stage, trainer: Any) -> Any:
+    """With whole weights on the first rank."""
+    if not trainer.is_fsdp_enabled:
+        return trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    weights = trainer.accelerator.get_state_dict(trainer.model)
+    if not stage.hardware.is_main:
+        return trainer.model
+    model = load_model(stage.source, lora=stage.config.lora)
+    model.load_state_dict(weights)
+    return model
 
 
 def _dataset(stage: Stage, prepared: Prepared, split: str, max_length: int | None) -> Dataset:

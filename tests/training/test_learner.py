@@ -85,7 +85,7 @@ def test_a_prompt_passes_through_the_model_once():
 
 def test_flat_groups_cost_nothing(monkeypatch):
     trained, groups, _ = set_up(rewards=[[0.35] * 4, [1] * 4])
-    monkeypatch.delattr(learner, "score")
+    monkeypatch.delattr(learner.Scorer, "forward")
     result = trained.learn(groups)
     assert result.metrics["trained_tokens"] == 0 and result.priorities == {"0": 0, "1": 0}
 
