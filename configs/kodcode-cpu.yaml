@@ -11,11 +11,14 @@ sft:
   per_device_train_batch_size: 2
   gradient_accumulation_steps: 2
 rl:
-  steps: 60
-  prompts_per_step: 4
-  samples_per_prompt: 8
-  learning_rate: 5e-6
-  validate_every: 20
+  steps: 50
+  prompts_per_step: 16
+  samples_per_prompt: 4
+  learning_rate: 1e-5
+  warmup_steps: 2
+  save_every: 25
+  validate_every: 25
   valid_limit: 64
+  watched_tasks: 6
 eval:
   samples: 8

@@ -205,9 +205,11 @@ class RlConfig(Section):
     keep_checkpoints: Count = 2
     """The newest this many are kept, and the best on the valid split."""
     validate_every: CountOrZero = 20
-    """Steps between greedy passes over the valid split. 0 turns them off."""
+    """Steps between greedy passes over the valid split, from step 0. 0 turns them off."""
     valid_limit: Count | None = 128
     """At most this many tasks in each pass."""
+    watched_tasks: CountOrZero = 4
+    """Each pass also samples a group for this many tasks, and records them token by token."""
 
     @model_validator(mode="after")
     def _groups_can_be_compared(self) -> Self:
@@ -255,6 +257,10 @@ class Config(Section):
     """For training on a CPU, per rank. By default the cores are divided among the ranks."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 on a GPU that has it, otherwise fp32. Trained weights stay in fp32."""
+    trackers: Annotated[
+        list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(_as_list)
+    ] = ["tensorboard"]
+    """Where `sft` and `rl` copy their metrics. W&B and MLflow read their own variables."""
     data: DataConfig = DataConfig()
     sampling: SamplingConfig = SamplingConfig()
     sandbox: SandboxConfig = SandboxConfig()

@@ -1,9 +1,11 @@
 """A command's output folder: claimed by one process, continued if unfinished, never overwritten."""
 
 import json
+import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import filelock
 import yaml
@@ -17,16 +19,74 @@ from larm.common.text_files import read_versioned, replacing, write_json, write_
 FORMAT_VERSION = 1
 
 # Settings, and whole sections, that may change when a run is continued: they alter no step.
-_FREE = {"output_dir", "imports", "device", "threads", "sandbox.workers", "sandbox.isolation"}
+_FREE = {
+    *("output_dir", "imports", "device", "threads", "trackers"),
+    *("sandbox.workers", "sandbox.isolation"),
+}
 _IGNORED = {
     "quickstart": _FREE,
+    "eval": _FREE | {"sft", "rl", "lora", "sampling.batch_size"},
     "sft": _FREE
     | {"sampling", "rl", "eval", "sft.max_steps", "sft.save_steps", "sft.save_total_limit"},
     "rl": _FREE
     | {"sft", "eval", "rl.steps", "rl.save_every", "rl.keep_checkpoints", "rl.validate_every"}
-    | {"rl.activation_checkpointing", "rl.micro_batch_tokens"},
+    | {"rl.activation_checkpointing", "rl.micro_batch_tokens", "rl.watched_tasks"},
 }
-_LOCK = ".lock"
+JOURNALS = ".journals"
+
+_LOCK, _STATE = ".lock", "run.json"
+
+Replies = Literal["rollouts", "validation"]
+
+
+def is_run(path: str | Path) -> bool:
+    """Whether a larm command has written to this folder."""
+    return os.path.isfile(Path(path).expanduser() / _STATE)
+
+
+def read_state(run: Path) -> dict[str, Any]:
+    if not is_run(run):
+        raise UserError(f"{run} holds no {_STATE}. Name the output_dir of a larm command.")
+    state = read_versioned(run / _STATE, FORMAT_VERSION)
+    if not {"command", "finished_steps"} <= state.keys():
+        raise UserError(f"{run / _STATE} is damaged.")
+    return state
+
+
+def stored_config(run: Path) -> Config:
+    return validate(Config, read_yaml(run / "config.yaml"))
+
+
+def models_of_run(run: Path) -> dict[int, str]:
+    """By step: the model that it began with, its checkpoints, and its final model."""
+    state = read_state(run)
+    if state["command"] not in ("sft", "rl"):
+        raise UserError(
+            f"{run} holds the output of `larm {state['command']}`, not a model. "
+            "Name the output_dir of `larm sft` or `larm rl`."
+        )
+    folders = checkpoint_folders(run)
+    if state["finished_steps"] is not None and (run / "final").is_dir():
+        folders[state["finished_steps"]] = run / "final"
+    if not folders:
+        raise UserError(f"{run} holds no checkpoint yet.")
+    began_with = stored_config(run).model
+    return {0: began_with} | {step: str(folders[step].resolve()) for step in sorted(folders)}
+
+
+def reply_files(run: Path, kind: Replies) -> dict[int, Path]:
+    """By step, in order."""
+    return _by_step((run / kind).glob("*"), r"step-(\d+)\.jsonl")
+
+
+def checkpoint_folders(run: Path) -> dict[int, Path]:
+    """By step, in order. SFT's are named by TRL."""
+    return _by_step((run / "checkpoints").glob("*"), r"(?:step|checkpoint)-(\d+)")
+
+
+def _by_step(paths: Iterable[Path], pattern: str) -> dict[int, Path]:
+    matches = ((re.fullmatch(pattern, path.name), path) for path in paths)
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
 class RunFolder:
@@ -38,7 +98,7 @@ class RunFolder:
         self.final = self.path / "final"
         self._config = config
         self._command = command
-        self._state = self.path / "run.json"
+        self._state = self.path / _STATE
         self._metrics = self.path / "metrics.jsonl"
         self._lock = filelock.FileLock(self.path / _LOCK, timeout=0)
         self.finished_steps: int | None = None
@@ -87,17 +147,18 @@ class RunFolder:
         with self._metrics.open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    def record_rollouts(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
-        (self.path / "rollouts").mkdir(exist_ok=True)
-        write_json_lines(self.path / "rollouts" / f"step-{step:06d}.jsonl", rows)
+    def record_replies(self, kind: Replies, step: int, lines: Iterable[dict[str, Any]]) -> None:
+        (self.path / kind).mkdir(exist_ok=True)
+        write_json_lines(self.path / kind / f"step-{step:06d}.jsonl", lines)
 
     def rewind(self, step: int) -> None:
         """Forget the steps after `step`, which are about to be run again."""
         lines = self._metrics.read_text().split("\n")[:-1] if self._metrics.exists() else []
         write_json_lines(self._metrics, map(json.loads, lines[:step]))
-        for path in self.path.glob("rollouts/step-*.jsonl"):
-            if int(path.stem.removeprefix("step-")) > step:
-                path.unlink()
+        for kind in get_args(Replies):
+            for number, path in reply_files(self.path, kind).items():
+                if number > step:
+                    path.unlink()
 
     def _contents(self) -> list[Path]:
         leftovers = (_LOCK, ".run.json.partial")
@@ -110,17 +171,16 @@ class RunFolder:
     def _check_can_continue(self) -> None:
         if not self._state.exists():
             return
-        state = read_versioned(self._state, FORMAT_VERSION)
+        state = read_state(self.path)
         self.finished_steps = state["finished_steps"]
         finished = self.finished_steps is not None
-        if state["command"] != self._command or (finished and self._command in ("data", "eval")):
+        if state["command"] != self._command or (finished and self._command == "data"):
             raise UserError(
                 f"{self.path} already holds the output of `larm {state['command']}`. "
                 "Choose another output_dir."
             )
-        has_progress = (
-            finished or any(self.checkpoints.glob("[!.]*")) or any(self.path.glob("*/run.json"))
-        )
+        signs = ("checkpoints/[!.]*", f"*/{_STATE}", "*/results.json", f"{JOURNALS}/*")
+        has_progress = finished or any(any(self.path.glob(sign)) for sign in signs)
         if has_progress and (changes := self._changed_settings()):
             raise UserError(
                 f"{self.path} already holds a run with other settings: {'; '.join(changes)}.\n"
@@ -128,7 +188,7 @@ class RunFolder:
             )
 
     def _changed_settings(self) -> list[str]:
-        stored = validate(Config, read_yaml(self.path / "config.yaml"))
+        stored = stored_config(self.path)
         before, now = (dict(flatten(each.model_dump())) for each in (stored, self._config))
         ignored = _IGNORED[self._command]
         return [

@@ -1,125 +1,183 @@
 """`larm eval`: samples replies to a split's tasks, grades them, and reports pass@k."""
 
-import statistics
-from collections import Counter
-from collections.abc import Sequence
+import dataclasses
+import platform
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 
 from larm import __version__
 from larm.common.config import Config, SamplingConfig
-from larm.common.errors import SandboxError
+from larm.common.errors import UserError
 from larm.common.logging import Progress, console, logger
 from larm.common.records import Group, Task
+from larm.common.run_folder import JOURNALS, is_run, models_of_run
 from larm.common.seeds import derive_seed
-from larm.common.text_files import write_json, write_json_lines
 from larm.data import duplicates
-from larm.data.preparation import fixed_sample
-from larm.evaluation.statistics import mean_interval, pass_at_k
+from larm.data.preparation import Prepared, fixed_sample
+from larm.data.task_rows import content_id
+from larm.evaluation import results
+from larm.evaluation.journal import Journal
+from larm.evaluation.results import Evaluation
+from larm.evaluation.scores import Line, sample_lines
 from larm.models import provenance
-from larm.models.loading import load_model
+from larm.models.loading import find_model, load_model
 from larm.models.stage import Stage, open_stage
-
-FORMAT_VERSION = 1
 
 
 def evaluate(config: Config) -> dict[str, Any]:
-    with open_stage(config, "eval") as stage:
-        settings, hardware = config.eval, stage.hardware
-        stage.sandbox.check()
-        prepared = stage.tasks("rl", [settings.split], settings.limit)
-        tasks = fixed_sample(prepared.require(settings.split), settings.limit)
-        seen = hardware.from_main(lambda: _seen_in_training(stage, tasks))
-        model = load_model(stage.source, hardware.dtype).to(hardware.device)
-        if hardware.is_main:
-            stage.run.start()
-
-        sampled = sample_and_grade(
-            stage, model, tasks, config.sampling, settings.samples, "Sampling"
-        )
-        ks = settings.k or [2**n for n in range(settings.samples.bit_length())] + [settings.samples]
-        results: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "tasks": len(task_scores(sampled)),
-        }
-        for k in sorted({1, *ks}):
-            results |= _with_interval(f"pass@{k}", sampled, k)
-        files = {"samples.jsonl": sampled}
-        if settings.greedy and config.sampling.temperature:
-            files["greedy_samples.jsonl"] = greedy = grade_greedily(stage, model, tasks, "Greedy")
-            results |= _with_interval("greedy_pass@1", greedy, 1)
-        statuses = Counter(
-            each.verdict.status.value for group in sampled for each in group.rollouts
-        )
-        results |= {
-            "decoding": "sampled" if config.sampling.temperature else "greedy",
-            "samples_per_task": settings.samples,
-            "statuses": dict(statuses.most_common()),
-            "dropped": dict(prepared.reasons()),
-            "seen_in_training": seen,
-            "model": stage.source.name,
-            "split": settings.split,
-            "larm": __version__,
-        }
-        if hardware.is_main:
-            for name, groups in files.items():
-                write_json_lines(
-                    stage.run.path / name, (row for g in groups for row in sample_rows(g))
-                )
-            write_json(stage.run.path / "results.json", results)
+    """Of a run's folder, the results are its last model's, with the `curve` of all."""
+    steps = models_of_run(Path(config.model).expanduser()) if is_run(config.model) else {}
+    with open_stage(config, "eval", model=[*steps.values()][-1] if steps else None) as stage:
+        if stage.run.finished_steps is not None and not steps:
+            raise UserError(
+                f"{stage.run.path} already holds the output of `larm eval`. "
+                "Choose another output_dir."
+            )
+        evaluator = _Evaluator(stage)
+        evaluation = evaluator.of_run(steps) if steps else evaluator.of_model(stage)
+        if stage.hardware.is_main:
+            evaluation.write(stage.run.path)
             stage.run.finish()
-    _print(results)
-    return results
+            shutil.rmtree(stage.run.path / JOURNALS, ignore_errors=True)
+    for table in results.tables(evaluation.results):
+        console().print(table)
+    if steps:
+        console().print(_curve_table(evaluation.results))
+    return evaluation.results
 
 
 def sample_and_grade(
     stage: Stage,
-    model: Any,
+    interaction: Any,
     tasks: Sequence[Task],
-    sampling: SamplingConfig,
     samples: int,
     title: str,
+    keep: Callable[[Group], None] = lambda group: None,
 ) -> list[Group]:
-    interaction = stage.interaction(model, sampling)
+    def on_group(group: Group) -> None:
+        keep(group)
+        progress.advance()
+
     seeds = [derive_seed(stage.config.seed, "eval", task.task_id) for task in tasks]
-    with Progress(title, len(stage.hardware.my_share(tasks)) * samples) as progress:
-        return stage.roll_out(interaction, tasks, seeds, samples, on_reply=progress.advance)
+    with Progress(title, len(stage.hardware.my_share(tasks))) as progress:
+        return stage.roll_out(interaction, tasks, seeds, samples, on_group=on_group)
 
 
-def grade_greedily(stage: Stage, model: Any, tasks: Sequence[Task], title: str) -> list[Group]:
-    greedy = stage.config.sampling.model_copy(update={"temperature": 0.0})
-    return sample_and_grade(stage, model, tasks, greedy, 1, title)
+def greedily(sampling: SamplingConfig) -> SamplingConfig:
+    return sampling.model_copy(update={"temperature": 0.0})
 
 
-def task_scores(groups: Sequence[Group], k: int = 1) -> list[float]:
-    """Samples that the sandbox failed on count neither way."""
-    graded = [
-        [each.verdict.passed for each in g.rollouts if each.reward is not None] for g in groups
-    ]
-    scores = [pass_at_k(len(each), sum(each), min(k, len(each))) for each in graded if each]
-    if not scores:
-        raise SandboxError(f"No reply could be graded: {groups[0].rollouts[0].verdict.detail}")
-    return scores
+class _Evaluator:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._settings = settings = stage.config.eval
+        self._isolation = stage.sandbox.check()
+        self._prepared: Prepared = stage.tasks("rl", [settings.split], settings.limit)
+        self._tasks = fixed_sample(self._prepared.require(settings.split), settings.limit)
+        self._fingerprint = content_id(
+            *sorted(content_id(task.task_id, task.prompt, task.test) for task in self._tasks)
+        )
 
+    def of_run(self, steps: dict[int, str]) -> Evaluation:
+        curve = []
+        for step, model in steps.items():
+            logger.info("Step %d: %s", step, model)
+            try:
+                evaluation = self._of_step(step, model)
+            except UserError as error:
+                if step == max(steps):
+                    raise
+                # A run in progress deletes its older checkpoints.
+                logger.warning("Step %d is left out. %s", step, error)
+                continue
+            scores = {key: value for key, value in evaluation.results.items() if "pass@" in key}
+            curve.append({"step": step, **scores})
+        return dataclasses.replace(evaluation, results=evaluation.results | {"curve": curve})
 
-def sample_rows(group: Group) -> list[dict[str, Any]]:
-    return [
-        {
-            "task_id": group.task.task_id,
-            "completion": rollout.completion.text,
-            **rollout.verdict.to_json(),
-            "stop_reason": rollout.completion.stop_reason,
-            "completion_tokens": len(rollout.completion.token_ids),
+    def of_model(self, stage: Stage) -> Evaluation:
+        config, hardware, settings = stage.config, stage.hardware, self._settings
+        seen = hardware.from_main(lambda: _seen_in_training(stage, self._tasks))
+        model = load_model(stage.source, hardware.dtype).to(hardware.device)
+        if hardware.is_main:
+            stage.run.start()
+        samples = self._pass(stage, model, config.sampling, settings.samples, "Sampling")
+        greedy = []
+        if settings.greedy and config.sampling.temperature:
+            greedy = self._pass(stage, model, greedily(config.sampling), 1, "Greedy")
+        ks = settings.k or [2**n for n in range(settings.samples.bit_length())] + [settings.samples]
+        dropped = dict(self._prepared.reasons())
+        facts = {"dropped": dropped, "seen_in_training": seen, **self._conditions(stage)}
+        return results.summarise(self._tasks, samples, greedy, ks, **facts)
+
+    def _of_step(self, step: int, model: str) -> Evaluation:
+        stage = dataclasses.replace(self._stage, source=find_model(model))
+        folder = stage.run.path / f"step-{step:06d}"
+
+        def stored() -> Evaluation | None:
+            found = Evaluation.read(folder) if (folder / results.RESULTS).exists() else None
+            now = self._conditions(stage)
+            is_current = found and all(
+                found.results[key] == now[key] for key in ("data", "weights")
+            )
+            return found if is_current else None
+
+        evaluation = stage.hardware.from_main(stored)
+        if not evaluation:
+            evaluation = self.of_model(stage)
+            if stage.hardware.is_main:
+                evaluation.write(folder)
+        return evaluation
+
+    def _pass(
+        self, stage: Stage, model: Any, sampling: SamplingConfig, samples: int, title: str
+    ) -> list[Line]:
+        hardware, source = stage.hardware, stage.source
+        name = hardware.from_main(
+            lambda: content_id(self._fingerprint, source.fingerprint(), title)
+        )
+        journal = Journal(stage.run.path / JOURNALS / name)
+        done = hardware.from_main(journal.read)
+        if done:
+            logger.info("%s: %d tasks were done before.", title, len(done))
+        groups = sample_and_grade(
+            *(stage, stage.interaction(model, sampling)),
+            *([task for task in self._tasks if task.task_id not in done], samples, title),
+            keep=lambda group: journal.add(hardware.rank, sample_lines(group)),
+        )
+        done |= {group.task.task_id: sample_lines(group) for group in groups}
+        return [line for task in self._tasks for line in done[task.task_id]]
+
+    def _conditions(self, stage: Stage) -> dict[str, Any]:
+        config, chat = stage.config, stage.source.chat
+        return {
+            "model": stage.source.name,
+            "weights": stage.source.fingerprint(),
+            "data": {
+                "name": config.data.name,
+                "source": config.data.source,
+                "fingerprint": self._fingerprint,
+            },
+            "split": config.eval.split,
+            "template": chat.tokenizer.decode(list(chat.encode_prompt("{prompt}"))),
+            "decoding": {
+                "mode": "sampled" if config.sampling.temperature else "greedy",
+                "samples_per_task": config.eval.samples,
+                **config.sampling.model_dump(exclude={"batch_size"}),
+                "seed": config.seed,
+                "precision": str(stage.hardware.dtype).removeprefix("torch."),
+            },
+            "judge": {
+                "larm": __version__,
+                "python": platform.python_version(),
+                "env": stage.env_class.__name__,
+                **config.sandbox.model_dump(exclude={"workers"}),
+                "isolation": self._isolation,
+            },
         }
-        for rollout in group.rollouts
-    ]
-
-
-def _with_interval(name: str, groups: Sequence[Group], k: int) -> dict[str, Any]:
-    scores = task_scores(groups, k)
-    interval = mean_interval(scores, len(groups[0].rollouts))
-    return {name: statistics.fmean(scores), f"{name}_interval": list(interval)}
 
 
 def _seen_in_training(stage: Stage, tasks: Sequence[Task]) -> list[str]:
@@ -135,19 +193,14 @@ def _seen_in_training(stage: Stage, tasks: Sequence[Task]) -> list[str]:
     return seen
 
 
-def _print(results: dict[str, Any]) -> None:
+def _curve_table(final: dict[str, Any]) -> Table:
+    names = {final["decoding"]["mode"]: "pass@1"}
+    names |= {"greedy": "greedy_pass@1"} if "greedy_pass@1" in final else {}
+    caution = "Choose a checkpoint with eval.split=valid, not by this table."
     table = Table(
-        "Decoding",
-        "Metric",
-        "Score",
-        "95% interval",
-        title=f"{results['tasks']} {results['split']} tasks",
+        *("Step", *(f"{decoding} pass@1 (95% interval)" for decoding in names)),
+        caption=caution if final["split"] == "test" else None,
     )
-    for name, score in results.items():
-        if "pass@" in name and not name.endswith("_interval"):
-            low, high = results[f"{name}_interval"]
-            decoding = "greedy" if name.startswith("greedy_") else results["decoding"]
-            table.add_row(
-                decoding, name.removeprefix("greedy_"), f"{score:.1%}", f"{low:.1%} to {high:.1%}"
-            )
-    console().print(table)
+    for point in final["curve"]:
+        table.add_row(str(point["step"]), *(results.score_text(point, n) for n in names.values()))
+    return table

@@ -35,12 +35,18 @@ def mean_interval(scores: Sequence[float], samples: int = 1) -> Interval:
     return max(0.0, min(mean, centre - radius)), min(1.0, max(mean, centre + radius))
 
 
-def paired_difference(before: Sequence[float], after: Sequence[float]) -> tuple[float, Interval]:
-    """The mean gain on the same tasks, with Student's interval."""
+def paired_difference(
+    before: Sequence[float], after: Sequence[float], samples: int = 1
+) -> tuple[float, Interval]:
+    """The mean gain on the same tasks, with Student's interval.
+
+    The spread counts one more reply that changed, as Agresti and Min (2005) do, so that the
+    interval has some width even where every task gains the same.
+    """
     gains = [new - old for old, new in zip(before, after, strict=True)]
-    mean = statistics.fmean(gains)
-    if len(gains) < 2:
+    tasks, mean = len(gains), statistics.fmean(gains)
+    if tasks < 2:
         return mean, (-1.0, 1.0)
-    error = statistics.stdev(gains) / math.sqrt(len(gains))
-    radius = float(special.stdtrit(len(gains) - 1, 0.975)) * error
+    variance = statistics.variance(gains) + 1 / samples**2 / (tasks - 1)
+    radius = float(special.stdtrit(tasks - 1, 0.975)) * math.sqrt(variance / tasks)
     return mean, (max(-1.0, mean - radius), min(1.0, mean + radius))

@@ -14,6 +14,8 @@ from safetensors import SafetensorError
 
 from larm.common.config import LoraConfig
 from larm.common.errors import UserError
+from larm.common.run_folder import is_run
+from larm.data.task_rows import content_id
 from larm.models.chat import Chat
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -36,6 +38,12 @@ class ModelSource:
     @property
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def fingerprint(self) -> str:
+        """Changes when other weights are saved under the same name."""
+        files = sorted(Path(self.name).glob("*.safetensors"))
+        stamps = [f"{file.stat().st_size} {file.stat().st_mtime_ns}" for file in files]
+        return content_id(self.name, str(getattr(self.config, "_commit_hash", "")), *stamps)
 
 
 def find_model(name: str) -> ModelSource:
@@ -108,7 +116,7 @@ def _with_new_adapter(model: Any, lora: LoraConfig) -> Any:
 def _resolved(name: str) -> str:
     """A folder's absolute path, so that an adapter finds its base from anywhere; or a hub id."""
     path = Path(name).expanduser()
-    if (path / "run.json").exists():
+    if is_run(path):
         path /= "final"
     if path.is_dir():
         if not ((path / "config.json").exists() or (path / _ADAPTER_CONFIG).exists()):

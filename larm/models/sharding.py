@@ -77,7 +77,9 @@ def divided_like(parameter: Tensor, tensor: Tensor) -> Tensor:
     """Undoes `whole` for a tensor of the parameter's shape."""
     if not isinstance(parameter, DTensor) or tensor.shape != parameter.shape:
         return tensor
-    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return distribute_tensor(
+        tensor, parameter.device_mesh, parameter.placements, src_data_rank=None
+    )
 
 
 def clip_gradients(parameters: Sequence[nn.Parameter], max_norm: float) -> float:

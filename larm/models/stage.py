@@ -31,6 +31,10 @@ class Stage:
     builder: BaseDatasetBuilder
     source: ModelSource
 
+    @property
+    def env_class(self) -> Any:
+        return self.builder.get_env_cls() or KodCodeEnv
+
     def tasks(self, mode: str, splits: Sequence[str], limit: int | None = None) -> Prepared:
         """Prepared by the first rank alone, less those whose prompts are too long."""
         return self.hardware.from_main(lambda: self._prepare(mode, splits, limit))
@@ -44,8 +48,8 @@ class Stage:
     ) -> Any:
         sampling = sampling or self.config.sampling
         sampler = Sampler(model, self.source.chat, sampling, self.hardware.dtype, critic)
-        env_class = self.builder.get_env_cls() or KodCodeEnv
-        return self.builder.get_generation_manager_cls()(sampler, env_class(self.sandbox, reward))
+        env = self.env_class(self.sandbox, reward)
+        return self.builder.get_generation_manager_cls()(sampler, env)
 
     def roll_out(
         self,
@@ -79,7 +83,7 @@ class Stage:
 
 
 @contextlib.contextmanager
-def open_stage(config: Config, command: str) -> Iterator[Stage]:
+def open_stage(config: Config, command: str, model: str | None = None) -> Iterator[Stage]:
     builder = builder_for(config.data)
     config = config.model_copy(update={"data": builder.config})
     hardware, run = Hardware(config), RunFolder(config, command)
@@ -90,7 +94,7 @@ def open_stage(config: Config, command: str) -> Iterator[Stage]:
 
     try:
         run.finished_steps = hardware.from_main(claim)
-        source = find_model(config.model)
+        source = find_model(model or config.model)
         logger.info("%s on %s, writing to %s", config.model, hardware, run.path)
         with Sandbox(config.sandbox) as sandbox:
             yield Stage(config, hardware, run, sandbox, builder, source)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -16,13 +15,12 @@ from safetensors.torch import load_file, save_file
 
 from larm.common.errors import LarmError, UserError
 from larm.common.logging import logger
-from larm.common.run_folder import RunFolder
+from larm.common.run_folder import RunFolder, checkpoint_folders
 from larm.models import provenance, sharding
 from larm.models.loading import has_adapter, save_model
 from larm.models.stage import Stage
 from larm.training.learner import Learner
 
-_NAME = re.compile(r"(step|checkpoint)-\d+")
 _OPTIMIZER, _CRITIC = "optimizer.safetensors", "critic.safetensors"
 
 
@@ -86,8 +84,8 @@ def checkpoint_to_resume(run: RunFolder, tasks: str) -> Path | None:
 
 
 def prune(run: RunFolder, keep: int, best_step: int | None) -> None:
-    for folder in _checkpoints(run)[:-keep]:
-        if _step_of(folder) != best_step:
+    for step, folder in [*checkpoint_folders(run.path).items()][:-keep]:
+        if step != best_step:
             shutil.rmtree(folder.rename(folder.with_name(f".old-{folder.name}")))
 
 
@@ -132,7 +130,7 @@ def _whole(target: Path) -> Iterator[Path]:
 
 def _newest_intact(run: RunFolder) -> Path | None:
     """Damaged ones are set aside under a hidden name, not deleted."""
-    for folder in reversed(_checkpoints(run)):
+    for folder in reversed(checkpoint_folders(run.path).values()):
         if _is_intact(folder):
             return folder
         logger.warning("%s is damaged or incomplete, so an older checkpoint is used.", folder)
@@ -140,15 +138,6 @@ def _newest_intact(run: RunFolder) -> Path | None:
         shutil.rmtree(aside, ignore_errors=True)
         folder.rename(aside)
     return None
-
-
-def _checkpoints(run: RunFolder) -> list[Path]:
-    folders = run.checkpoints.glob("*")
-    return sorted((each for each in folders if _NAME.fullmatch(each.name)), key=_step_of)
-
-
-def _step_of(folder: Path) -> int:
-    return int(folder.name.rpartition("-")[2])
 
 
 def _is_intact(folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from larm.common.records import Group, Status, Task
 from larm.common.seeds import derive_seed
 from larm.data.preparation import fixed_sample
 from larm.data.task_rows import content_id
-from larm.evaluation.runner import grade_greedily, sample_rows, task_scores
+from larm.evaluation.scores import Line, required_score, rollout_lines
 from larm.models import provenance
 from larm.models.critics import Critic, HeadCritic, LstmCritic, SeparateCritic
 from larm.models.loading import find_model, load_model
@@ -24,6 +24,8 @@ from larm.training import advantages, checkpoints
 from larm.training.curriculum import Curriculum
 from larm.training.interruption import Interrupted, StopRequest
 from larm.training.learner import Learner
+from larm.training.trackers import Trackers, check_trackers, open_trackers
+from larm.training.validation import validate
 
 _LOGGED = (
     "reward",
@@ -37,14 +39,19 @@ _LOGGED = (
 )
 
 
-def train_rl(config: Config) -> None:
+# From a validation's lines and gamma to matplotlib figures by name.
+Draw = Callable[[Sequence[Line], float], dict[str, Any]]
+
+
+def train_rl(config: Config, draw: Draw | None = None) -> None:
+    check_trackers(config)
     if not config.sampling.temperature:
         raise UserError("RL needs replies that differ. Set sampling.temperature above 0.")
     with open_stage(config, "rl") as stage:
         if (stage.run.finished_steps or 0) >= config.rl.steps:
             logger.info("This run has finished. To train further, raise rl.steps.")
             return
-        RlRun(stage).train()
+        RlRun(stage).train(draw)
 
 
 class RlRun:
@@ -69,30 +76,34 @@ class RlRun:
             self._best = record["best"]
             logger.info("Continuing from %s", checkpoint)
 
-    def train(self) -> None:
+    def train(self, draw: Draw | None = None) -> None:
         stage, rl, learner = self._stage, self._rl, self.learner
         is_main = stage.hardware.is_main
         if is_main:
             stage.run.start()
             stage.run.rewind(learner.step)
-        with StopRequest() as stop, Progress("Step", rl.steps, learner.step) as progress:
-            while learner.step < rl.steps:
-                groups, metrics = self.step()
-                is_last, is_best = learner.step == rl.steps, False
-                if self._valid and (is_last or learner.step % rl.validate_every == 0):
-                    is_best = self._validate(metrics)
-                if is_main:
-                    stage.run.record_rollouts(learner.step, _rollout_rows(learner.step, groups))
-                    stage.run.record(metrics)
-                progress.advance(note=format_metrics(metrics, *_LOGGED))
-                must_stop = stage.hardware.any(stop.made)
-                if is_last or is_best or must_stop or learner.step % rl.save_every == 0:
-                    self._save()
-                if must_stop and not is_last:
-                    raise Interrupted(learner.step)
-            with learner.models(to_save=True) as (policy, _):
-                final = (stage, policy, self._sketches, learner.step)
-                stage.hardware.from_main(lambda: checkpoints.save_final(*final))
+        with open_trackers(stage, learner.step + bool(learner.step)) as trackers:
+            if self._valid and not learner.step:
+                trackers.log({"step": 0, **self._validate(trackers, draw)})
+            with StopRequest() as stop, Progress("Step", rl.steps, learner.step) as progress:
+                while learner.step < rl.steps:
+                    groups, metrics = self.step()
+                    step, is_last = learner.step, learner.step == rl.steps
+                    if self._valid and (is_last or step % rl.validate_every == 0):
+                        metrics |= self._validate(trackers, draw)
+                    if is_main:
+                        stage.run.record_replies("rollouts", step, rollout_lines(step, groups))
+                        stage.run.record(metrics)
+                    trackers.log(metrics)
+                    progress.advance(note=format_metrics(metrics, *_LOGGED))
+                    must_stop, is_best = stage.hardware.any(stop.made), self._best["step"] == step
+                    if is_last or is_best or must_stop or step % rl.save_every == 0:
+                        self._save()
+                    if must_stop and not is_last:
+                        raise Interrupted(step)
+                with learner.models(to_save=True) as (policy, _):
+                    final = (stage, policy, self._sketches, learner.step)
+                    stage.hardware.from_main(lambda: checkpoints.save_final(*final))
 
     def step(self) -> tuple[list[Group], dict[str, Any]]:
         started, version = time.perf_counter(), self.learner.step
@@ -109,23 +120,27 @@ class RlRun:
 
         ended = time.perf_counter()
         phases = {**interaction.seconds, "learn": ended - graded}
+        by_rank = self._stage.hardware.gather_shares([phases])
         return groups, {
             "step": self.learner.step,
             "seconds": ended - started,
             **_rollout_metrics(groups),
             **result.metrics,
             **{f"seconds_{name}": seconds for name, seconds in phases.items()},
+            "seconds_by_rank": {str(rank): each for rank, each in enumerate(by_rank)},
         }
 
-    def _validate(self, metrics: dict[str, Any]) -> bool:
-        """Returns whether this is the best score so far."""
-        with self.learner.models() as (policy, _):
-            groups = grade_greedily(self._stage, policy, self._valid, "Validating")
-        metrics["valid_pass@1"] = score = statistics.fmean(task_scores(groups))
-        is_best = score > self._best["valid_pass@1"]
-        if is_best:
-            self._best = {"step": self.learner.step, "valid_pass@1": score}
-        return is_best
+    def _validate(self, trackers: Trackers, draw: Draw | None) -> dict[str, float]:
+        stage, step = self._stage, self.learner.step
+        lines = validate(stage, self.learner, self._valid)
+        if stage.hardware.is_main:
+            stage.run.record_replies("validation", step, lines)
+        if draw and trackers.started:
+            trackers.log_figures(draw(lines, self._rl.gamma), step)
+        score, _ = required_score([line for line in lines if line["decoding"] == "greedy"])
+        if step and score > self._best["valid_pass@1"]:
+            self._best = {"step": step, "valid_pass@1": score}
+        return {"valid_pass@1": score}
 
     def _save(self) -> None:
         stage, best = self._stage, self._best
@@ -186,15 +201,3 @@ def _rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
         "flat_groups": statistics.fmean(map(advantages.is_flat, by_group)),
         **{f"status_{status}": statuses.count(status) / len(statuses) for status in Status},
     }
-
-
-def _rollout_rows(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
-    for index, group in enumerate(groups):
-        for row, rollout in zip(sample_rows(group), group.rollouts, strict=True):
-            yield {
-                "step": step,
-                "group": index,
-                "prompt": group.task.prompt,
-                **row,
-                "reward": rollout.reward,
-            }

@@ -1,6 +1,7 @@
 """One prompt, one reply, one verdict."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Protocol
@@ -31,29 +32,33 @@ class SingleTurnInteractionManager:
         samples: int,
         seeds: Sequence[int] | None = None,
         policy_version: int = 0,
-        on_reply: Callable[[], None] = lambda: None,
+        on_group: Callable[[Group], None] = lambda group: None,
     ) -> list[Group]:
         """A group of `samples` scored replies for each task. A task's seed decides its replies."""
         started = time.perf_counter()
         prompts = [self.sampler.encode(task.prompt) for task in tasks]
-        replies: dict[tuple[int, int], tuple[Completion, Future[Verdict]]] = {}
+        replies: list[dict[int, tuple[Completion, Future[Verdict]]]] = [{} for _ in tasks]
+        being_graded: deque[int] = deque()
+        groups: dict[int, Group] = {}
+
+        def finish(index: int) -> None:
+            rollouts = tuple(self._rollout(*replies[index][place]) for place in range(samples))
+            groups[index] = Group(tasks[index], prompts[index], rollouts, policy_version)
+            on_group(groups[index])
+
         for index, place, completion in self.sampler.sample(
             prompts, seeds or range(len(tasks)), samples
         ):
-            replies[index, place] = completion, self.env.submit(tasks[index], completion.text)
-            on_reply()
+            replies[index][place] = completion, self.env.submit(tasks[index], completion.text)
+            if len(replies[index]) == samples:
+                being_graded.append(index)
+            while being_graded and all(v.done() for _, v in replies[being_graded[0]].values()):
+                finish(being_graded.popleft())
         sampled = time.perf_counter()
-        groups = [
-            Group(
-                task,
-                prompts[index],
-                tuple(self._rollout(*replies[index, place]) for place in range(samples)),
-                policy_version,
-            )
-            for index, task in enumerate(tasks)
-        ]
+        for index in being_graded:
+            finish(index)
         self.seconds = {"sample": sampled - started, "grade": time.perf_counter() - sampled}
-        return groups
+        return [groups[index] for index in range(len(tasks))]
 
     def _rollout(self, completion: Completion, verdict: Future[Verdict]) -> Rollout:
         return Rollout(completion, verdict.result(), self.env.reward(verdict.result()))

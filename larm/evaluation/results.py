@@ -1,0 +1,102 @@
+"""An evaluation's folder: `results.json`, and a samples file for each way of decoding."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+
+from larm.common.errors import UserError
+from larm.common.logging import as_text
+from larm.common.records import Task
+from larm.common.text_files import read_versioned, write_json, write_json_lines
+from larm.evaluation.scores import Line, failure_kind, mean_score, read_replies, required_score
+
+FORMAT_VERSION = 1
+RESULTS = "results.json"
+
+_SAMPLES, _GREEDY = "samples.jsonl", "greedy_samples.jsonl"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    results: dict[str, Any]
+    samples: list[Line]
+    greedy: list[Line]
+    """Empty unless a greedy pass was made besides a sampled one."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Evaluation":
+        if not (folder / RESULTS).is_file():
+            raise UserError(f"{folder} holds no {RESULTS}. Name the output_dir of `larm eval`.")
+        results = read_versioned(folder / RESULTS, FORMAT_VERSION)
+        if not isinstance(results.get("decoding"), dict) or "mode" not in results["decoding"]:
+            raise UserError(f"{folder / RESULTS} is damaged: it does not say how it decoded.")
+        greedy = read_replies(folder / _GREEDY) if "greedy_pass@1" in results else []
+        return cls(results, read_replies(folder / _SAMPLES), greedy)
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        write_json_lines(folder / _SAMPLES, self.samples)
+        if self.greedy:
+            write_json_lines(folder / _GREEDY, self.greedy)
+        write_json(folder / RESULTS, self.results)  # Last, so that it marks a whole evaluation.
+
+    @property
+    def by_decoding(self) -> dict[str, list[Line]]:
+        passes = {self.results["decoding"]["mode"]: self.samples}
+        return passes | ({"greedy": self.greedy} if self.greedy else {})
+
+
+def summarise(
+    tasks: Sequence[Task], samples: list[Line], greedy: list[Line], ks: Sequence[int], **facts: Any
+) -> Evaluation:
+    results: dict[str, Any] = {"format_version": FORMAT_VERSION, "tasks": len(tasks)}
+    for k in sorted({1, *ks}):
+        results |= _entries(f"pass@{k}", required_score(samples, k))
+    if greedy:
+        results |= _entries("greedy_pass@1", required_score(greedy))
+    difficulty = {task.task_id: task.difficulty or "unknown" for task in tasks}
+    by_difficulty = defaultdict(list)
+    for line in samples:
+        by_difficulty[difficulty[line["task_id"]]].append(line)
+    counts = Counter(difficulty.values())
+    results["by_difficulty"] = {
+        name: {"tasks": counts[name], **_entries("pass@1", score)}
+        for name, lines in sorted(by_difficulty.items())
+        if (score := mean_score(lines))
+    }
+    results["statuses"] = dict(Counter(line["status"] for line in samples).most_common())
+    kinds = Counter(failure_kind(line) for line in samples if not line["passed"])
+    results["by_failure"] = dict(kinds.most_common())
+    return Evaluation(results | facts, samples, greedy)
+
+
+def tables(results: Mapping[str, Any]) -> list[Table]:
+    title = f"{results['tasks']} {results['split']} tasks"
+    scores = Table("Decoding", "Metric", "Score (95% interval)", title=title)
+    mode = results["decoding"]["mode"]
+    for name in results:
+        if "pass@" in name and not name.endswith("_interval"):
+            decoding = "greedy" if name.startswith("greedy_") else mode
+            scores.add_row(decoding, name.removeprefix("greedy_"), score_text(results, name))
+    if len(results["by_difficulty"]) > 1:
+        scores.add_section()
+        for name, part in results["by_difficulty"].items():
+            metric = as_text(f"pass@1, {part['tasks']} {name}")
+            scores.add_row(mode, metric, score_text(part, "pass@1"))
+    failures = Table("Failed because of", "Samples")
+    for kind, count in [*results["by_failure"].items()][:8]:
+        failures.add_row(as_text(kind), str(count))
+    return [scores, failures] if failures.rows else [scores]
+
+
+def score_text(results: Mapping[str, Any], name: str) -> str:
+    low, high = results[f"{name}_interval"]
+    return f"{results[name]:.1%} ({low:.1%} to {high:.1%})"
+
+
+def _entries(name: str, score: tuple[float, tuple[float, float]]) -> dict[str, Any]:
+    return {name: score[0], f"{name}_interval": list(score[1])}

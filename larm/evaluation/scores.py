@@ -1,0 +1,93 @@
+"""Graded replies as the lines that are stored, and each task's score from such lines."""
+
+import json
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from larm.common.errors import SandboxError, UserError
+from larm.common.records import Group, Status
+from larm.common.text_files import read_lines
+from larm.evaluation.statistics import Interval, mean_interval, pass_at_k
+
+Line = dict[str, Any]
+
+_REQUIRED = {"task_id": str, "completion": str, "status": str, "passed": bool}
+_EXCEPTION = re.compile(r"\b[A-Z]\w{0,40}(Error|Exception)\b")
+
+
+def sample_lines(group: Group) -> list[Line]:
+    """In human-eval's format, with the verdict added."""
+    return [
+        {
+            "task_id": group.task.task_id,
+            "completion": rollout.completion.text,
+            **rollout.verdict.to_json(),
+            "stop_reason": rollout.completion.stop_reason,
+            "completion_tokens": len(rollout.completion.token_ids),
+        }
+        for rollout in group.rollouts
+    ]
+
+
+def rollout_lines(step: int, groups: Sequence[Group]) -> list[Line]:
+    return [
+        {"step": step, "group": index, "prompt": group.task.prompt, **line, "reward": each.reward}
+        for index, group in enumerate(groups)
+        for line, each in zip(sample_lines(group), group.rollouts, strict=True)
+    ]
+
+
+def read_replies(path: Path) -> list[Line]:
+    lines = []
+    for number, text in enumerate(read_lines(path), 1):
+        if not text.strip():
+            continue
+        try:
+            line = json.loads(text)
+            is_whole = all(isinstance(line[key], kind) for key, kind in _REQUIRED.items())
+        except (ValueError, TypeError, KeyError, RecursionError):
+            is_whole = False
+        if not is_whole:
+            raise UserError(f"{path}, line {number}: damaged, or not written by larm.")
+        lines.append(line)
+    return lines
+
+
+def failure_kind(line: Line) -> str:
+    if line["status"] != Status.SANDBOX_ERROR and line["stop_reason"] == "length":
+        return "cut off"
+    if line["status"] not in (Status.FAILED, Status.ERROR):
+        return line["status"].replace("_", " ")
+    first = next(iter(line["failures"].values()), line["detail"])
+    exception = _EXCEPTION.search(first.partition("\n")[0])
+    return exception[0] if exception and exception[0] != "AssertionError" else "wrong answer"
+
+
+def task_scores(lines: Iterable[Line], k: int = 1) -> dict[str, float]:
+    """pass@k by task id. Samples that the sandbox failed on count neither way."""
+    passes = defaultdict(list)
+    for line in lines:
+        if line["status"] != Status.SANDBOX_ERROR:
+            passes[line["task_id"]].append(line["passed"])
+    return {
+        task_id: pass_at_k(len(each), sum(each), min(k, len(each)))
+        for task_id, each in passes.items()
+    }
+
+
+def mean_score(lines: Sequence[Line], k: int = 1) -> tuple[float, Interval] | None:
+    """None where nothing was graded."""
+    scores = list(task_scores(lines, k).values())
+    if not scores:
+        return None
+    return statistics.fmean(scores), mean_interval(scores, round(len(lines) / len(scores)))
+
+
+def required_score(lines: Sequence[Line], k: int = 1) -> tuple[float, Interval]:
+    if score := mean_score(lines, k):
+        return score
+    raise SandboxError(f"No reply could be graded: {lines[0]['detail']}")

@@ -1,0 +1,70 @@
+"""Copies metrics and pictures to TensorBoard, W&B or MLflow, through accelerate's trackers."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from accelerate import tracking
+
+from larm.common.config import Config
+from larm.common.config_loading import flatten
+from larm.common.errors import UserError
+from larm.models.stage import Stage
+
+_PROJECT = "larm"
+
+
+@dataclass(frozen=True)
+class Trackers:
+    started: list[Any]
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        numbers = {
+            name.replace("@", "_at_"): value  # MLflow refuses an @.
+            for name, value in flatten(dict(metrics))
+            if isinstance(value, int | float) and name != "step"
+        }
+        for tracker in self.started:
+            tracker.log(numbers, step=metrics["step"])
+
+    def log_figures(self, figures: Mapping[str, Any], step: int) -> None:
+        for name, figure in figures.items():
+            figure.canvas.draw()
+            pixels = np.asarray(figure.canvas.buffer_rgba())[None, ..., :3]
+            for tracker in self.started:
+                if tracker.name == "mlflow":
+                    tracker.log_figure(figure, f"{name}/step-{step:06d}.png")
+                else:
+                    layout = {"dataformats": "NHWC"} if tracker.name == "tensorboard" else {}
+                    tracker.log_images({name: pixels}, step=step, **layout)
+
+
+def check_trackers(config: Config) -> None:
+    for name in config.trackers:
+        if not importlib.util.find_spec(name):
+            raise UserError(f"trackers: {name} is not installed. Run `pip install {name}`.")
+
+
+@contextlib.contextmanager
+def open_trackers(stage: Stage, first_step: int) -> Iterator[Trackers]:
+    """Only the first rank has any. TensorBoard forgets what it held from `first_step` on."""
+    path, started = stage.run.path, []
+    makers = {
+        "tensorboard": lambda: tracking.TensorBoardTracker(
+            "tensorboard", path, purge_step=first_step
+        ),
+        "wandb": lambda: tracking.WandBTracker(_PROJECT, name=str(path), dir=path),
+        "mlflow": lambda: tracking.MLflowTracker(_PROJECT, run_name=str(path)),
+    }
+    with contextlib.ExitStack() as stack:
+        for name in dict.fromkeys(stage.config.trackers) if stage.hardware.is_main else ():
+            tracker = makers[name]()
+            tracker.start()
+            stack.callback(tracker.finish)
+            if name != "tensorboard":  # There the settings would show as one more run.
+                tracker.store_init_configuration(dict(flatten(stage.config.model_dump())))
+            started.append(tracker)
+        yield Trackers(started)
