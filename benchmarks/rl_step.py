@@ -41,7 +41,7 @@ def run_larm(args: argparse.Namespace, folder: str) -> Counter:
     from larm.models.hardware import Hardware
     from larm.models.loading import find_model, load_model
     from larm.models.sampler import Sampler
-    from larm.training.learner import Learner
+    from larm.training.updater import Updater
 
     config = load_config(
         [*LARM[args.contender], f"sampling.max_new_tokens={args.tokens}", *args.set]
@@ -50,7 +50,7 @@ def run_larm(args: argparse.Namespace, folder: str) -> Counter:
     policy = load_model(source).to(hardware.device)
     is_ppo = config.rl.algorithm == "ppo"
     critic = HeadCritic(policy.config.hidden_size).to(hardware.device) if is_ppo else None
-    learner = Learner(policy, critic, None, config, hardware)
+    updater = Updater(policy, critic, None, config, hardware)
     sampler = Sampler(policy, source.chat, config.sampling, hardware.dtype, critic)
     tasks, totals = kodcode_tasks(args.steps * args.prompts), Counter()
     with Sandbox() as sandbox:
@@ -59,7 +59,7 @@ def run_larm(args: argparse.Namespace, folder: str) -> Counter:
         for first in range(0, len(tasks), args.prompts):
             started, seeds = time.perf_counter(), range(first, first + args.prompts)
             groups = interaction.run(tasks[first : first + args.prompts], args.samples, seeds)
-            learner.learn(groups)
+            updater.learn(groups)
             totals.update(interaction.seconds, step=time.perf_counter() - started)
             totals["tokens"] += sum(len(r.completion.token_ids) for g in groups for r in g.rollouts)
     return totals

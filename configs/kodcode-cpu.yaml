@@ -4,21 +4,23 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   name: kodcode
 sampling:
-  max_new_tokens: 256
+  max_new_tokens: 160
+sandbox:
+  timeout: 2
 sft:
   max_steps: 90
   learning_rate: 2e-5
   per_device_train_batch_size: 2
   gradient_accumulation_steps: 2
 rl:
-  steps: 50
+  steps: 40
   prompts_per_step: 16
   samples_per_prompt: 4
   learning_rate: 1e-5
   warmup_steps: 2
-  save_every: 25
-  validate_every: 25
+  save_every: 20
+  validate_every: 20
   valid_limit: 64
-  watched_tasks: 6
+  watched_tasks: 8
 eval:
   samples: 8

@@ -48,7 +48,7 @@ def _options(
 def quickstart(settings: Settings = None) -> None:
     """Evaluate a small model, train it with SFT and PPO, and evaluate it again."""
     config = _configure("quickstart", settings, recipe="configs/quickstart.yaml")
-    from larm.training.quickstart import quickstart
+    from larm.quickstart import quickstart
 
     quickstart(config)
 
@@ -75,18 +75,40 @@ def sft(settings: Settings = None) -> None:
 def rl(settings: Settings = None) -> None:
     """Train with PPO, GRPO or RLOO on the tests' verdicts."""
     config = _configure("rl", settings)
+    from larm.reporting.critic_plots import critic_figures
     from larm.training.rl import train_rl
 
-    train_rl(config)
+    train_rl(config, critic_figures)
 
 
 @app.command("eval")
 def evaluate(settings: Settings = None) -> None:
-    """Measure pass@k of a model or a checkpoint."""
+    """Measure pass@k of a model, or, given a run's folder, of each of its checkpoints."""
     config = _configure("eval", settings)
     from larm.evaluation.runner import evaluate
 
     evaluate(config)
+
+
+@app.command()
+def compare(
+    before: Annotated[Path, typer.Argument(help="The output_dir of an evaluation.")],
+    after: Annotated[Path, typer.Argument(help="That of another, on the same tasks.")],
+) -> None:
+    """Give the paired difference of two evaluations, and the tasks won and lost."""
+    logging.configure("compare")
+    from larm.evaluation.comparison import compare_folders
+
+    compare_folders(before, after)
+
+
+@app.command()
+def report(run: Annotated[Path, typer.Argument(help="A run's output_dir.")]) -> None:
+    """Write report.html into a run's folder. The run may still be going."""
+    logging.configure("report")
+    from larm.reporting.report import write_report
+
+    write_report(run)
 
 
 @app.command()
@@ -120,9 +142,11 @@ def doctor(settings: Settings = None) -> None:
 def _configure(role: str, settings: list[str] | None, recipe: str | None = None) -> "Config":
     from larm.common.config_loading import load_config
     from larm.common.registry import import_modules
+    from larm.evaluation.settings import evaluation_config
 
     logging.configure(role)
-    config = load_config(settings or [], recipe)
+    words = settings or []
+    config = evaluation_config(words) if role == "eval" else load_config(words, recipe)
     import_modules(config.imports)
     if role not in ("grade", "doctor"):
         from larm.data.builders.detection import check_source

@@ -152,8 +152,10 @@ class RlConfig(Section):
     """`prioritised` favours tasks that the model sometimes solves."""
     single_process_tasks: bool = False
     """Also train on tasks that need one process, where a solution can tamper with its verdict."""
-    rollouts: Literal["local"] = "local"
-    """Each rank samples and grades for itself."""
+    rollouts: Literal["local", "ray"] = "local"
+    """Each rank samples and grades for itself, or workers on Ray do while the learner trains."""
+    max_staleness: CountOrZero = 1
+    """Ray: a group sampled more steps ago than this is dropped. With 0, workers wait their turn."""
     learning_rate: Positive = 5e-6
     """Of the policy, with AdamW."""
     warmup_steps: CountOrZero = 0
@@ -220,6 +222,23 @@ class RlConfig(Section):
         return self
 
 
+class RayConfig(Section):
+    address: str | None = None
+    """`host:port` of a cluster, or `auto`. By default a local Ray is started where one is needed."""
+    rollout_workers: Count = 1
+    """With `rl.rollouts=ray`. Each holds a copy of the model."""
+    worker_cpus: Count = 1
+    """Cores for each rollout worker. It also grades on them, unless there are graders."""
+    worker_gpus: NonNegative | None = None
+    """For each rollout worker: by default 1 if the learner is on a GPU, otherwise 0."""
+    graders: CountOrZero = 0
+    """Workers that only grade, for any command. With 0, grading is done where replies are sampled."""
+    grader_cpus: Count = 1
+    """Cores for each grader, which must fit on one node."""
+    patience: Positive = 600.0
+    """Seconds to wait for Ray to start a worker, or to replace the last one."""
+
+
 class EvalConfig(Section):
     split: Literal["train", "valid", "test"] = "test"
     """Tune on `valid`, and keep `test` for the end."""
@@ -268,3 +287,4 @@ class Config(Section):
     sft: SftConfig = SftConfig()
     rl: RlConfig = RlConfig()
     eval: EvalConfig = EvalConfig()
+    ray: RayConfig = RayConfig()

@@ -44,14 +44,21 @@ _Loader.add_implicit_resolver(
 )
 
 
-def load_config(words: Sequence[str], recipe: str | None = None) -> Config:
-    """`words` are the command line's: at most one file, and overrides. `recipe` lies under both."""
+def load_config(
+    words: Sequence[str], recipe: str | None = None, defaults: dict[str, Any] | None = None
+) -> Config:
+    """`words` are the command line's: at most one file, and overrides.
+
+    `recipe` lies under both, and `defaults` under that.
+    """
     files = [word for word in words if not _KEY_AND_VALUE.fullmatch(word)]
     if len(files) > 1:
         raise UserError(
             f"Expected one config file and KEY=VALUE settings, but got {files[1]!r} too."
         )
     settings: dict[str, Any] = {}
+    for key, value in flatten(defaults or {}):
+        _assign(settings, key, value)
     for name in [recipe, *files] if recipe else files:
         for key, value in flatten(read_yaml(find_config(name))):
             _assign(settings, key, value)

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 
 # Settings, and whole sections, that may change when a run is continued: they alter no step.
 _FREE = {
-    *("output_dir", "imports", "device", "threads", "trackers"),
+    *("output_dir", "imports", "device", "threads", "trackers", "ray"),
     *("sandbox.workers", "sandbox.isolation"),
 }
 _IGNORED = {
@@ -174,7 +174,11 @@ class RunFolder:
         state = read_state(self.path)
         self.finished_steps = state["finished_steps"]
         finished = self.finished_steps is not None
-        if state["command"] != self._command or (finished and self._command == "data"):
+        # The evaluation of a run goes on as the run does.
+        is_final = self._command == "data" or (
+            self._command == "eval" and not is_run(self._config.model)
+        )
+        if state["command"] != self._command or (finished and is_final):
             raise UserError(
                 f"{self.path} already holds the output of `larm {state['command']}`. "
                 "Choose another output_dir."

@@ -8,6 +8,7 @@ import pyarrow.parquet
 from rich.table import Table
 
 from larm import __version__
+from larm.cluster.sandboxes import open_sandbox
 from larm.common.config import SPLITS, Config
 from larm.common.errors import UserError
 from larm.common.logging import as_text, console
@@ -20,13 +21,12 @@ from larm.data.builders.table_builder import TableBuilder
 from larm.data.envs.formats import program_cases
 from larm.data.preparation import prepare
 from larm.data.task_rows import to_table
-from larm.sandbox.pool import Sandbox
 
 
 def build_data(config: Config) -> dict[str, Any]:
     builder = builder_for(config.data)
     config = config.model_copy(update={"data": builder.config})
-    with RunFolder(config, "data") as run, Sandbox(config.sandbox) as sandbox:
+    with RunFolder(config, "data") as run, open_sandbox(config) as sandbox:
         prepared = prepare(builder, "sft", sandbox)
         tasks = [task for split in prepared.splits.values() for task in split]
         if not tasks:

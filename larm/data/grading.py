@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
+from larm.cluster.sandboxes import open_sandbox
 from larm.common.config import Config, DataConfig
 from larm.common.errors import SandboxError, UserError
 from larm.common.logging import Progress, as_text, console
@@ -14,7 +15,6 @@ from larm.data.builders.detection import layout_of
 from larm.data.builders.table_builder import Unusable
 from larm.data.envs.kodcode_env import KodCodeEnv
 from larm.data.tables import Row, read_rows
-from larm.sandbox.pool import Sandbox
 
 
 def grade_files(tasks_path: Path, samples_path: Path, out: Path, config: Config) -> None:
@@ -33,7 +33,7 @@ def grade_files(tasks_path: Path, samples_path: Path, out: Path, config: Config)
     replies = [(tasks[task_id], row.text("completion", "solution")) for row, task_id in samples]
 
     counts: Counter[Status] = Counter()
-    with Sandbox(config.sandbox) as sandbox, Progress("Grading", len(samples)) as progress:
+    with open_sandbox(config) as sandbox, Progress("Grading", len(samples)) as progress:
         sandbox.check()
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as partial, partial.open("w") as file:

@@ -32,11 +32,6 @@ def evaluate(config: Config) -> dict[str, Any]:
     """Of a run's folder, the results are its last model's, with the `curve` of all."""
     steps = models_of_run(Path(config.model).expanduser()) if is_run(config.model) else {}
     with open_stage(config, "eval", model=[*steps.values()][-1] if steps else None) as stage:
-        if stage.run.finished_steps is not None and not steps:
-            raise UserError(
-                f"{stage.run.path} already holds the output of `larm eval`. "
-                "Choose another output_dir."
-            )
         evaluator = _Evaluator(stage)
         evaluation = evaluator.of_run(steps) if steps else evaluator.of_model(stage)
         if stage.hardware.is_main:

@@ -35,7 +35,8 @@ def sample_lines(group: Group) -> list[Line]:
 
 def rollout_lines(step: int, groups: Sequence[Group]) -> list[Line]:
     return [
-        {"step": step, "group": index, "prompt": group.task.prompt, **line, "reward": each.reward}
+        {"step": step, "group": index, "policy_version": group.policy_version}
+        | {"prompt": group.task.prompt, **line, "reward": each.reward}
         for index, group in enumerate(groups)
         for line, each in zip(sample_lines(group), group.rollouts, strict=True)
     ]

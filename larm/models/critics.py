@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from larm.common.config import Config
+from larm.models.loading import ModelSource, load_model
 from larm.models.packing import Tree
 from larm.models.scoring import reply_states
 
@@ -88,3 +90,12 @@ class LstmCritic(Critic):
         padded = pad_sequence(list(states.split(lengths)), batch_first=True)
         values, _ = self.advance(padded, self.initial_state(len(lengths)))
         return torch.cat([row[:length] for row, length in zip(values, lengths, strict=True)])
+
+
+def new_critic(config: Config, policy: Any, source: ModelSource) -> Critic | None:
+    if config.rl.algorithm != "ppo":
+        return None
+    width = policy.get_output_embeddings().weight.shape[1]
+    if config.rl.critic == "separate":
+        return SeparateCritic(width, load_model(source, lora=config.lora))
+    return HeadCritic(width) if config.rl.critic == "head" else LstmCritic(width)

@@ -81,6 +81,16 @@ class SharedPromptDecoder:
                 self._reply_cache[:, :, target, :, used] = self._reply_cache[:, :, source, :, used]
         self._rows = [self._rows[row] for row in rows]
         self._indices = None
+        # A step reads every slot up to the last in use, so gaps are closed.
+        used_slots = sorted({slot for slot, _, _ in self._rows}, reverse=True)
+        moves = {
+            old: new for old, new in zip(used_slots, self._free_slots(), strict=False) if new < old
+        }
+        for old, new in moves.items():
+            self._prompt_cache[:, :, new] = self._prompt_cache[:, :, old]
+            self._prompt_lengths[new] = self._prompt_lengths[old]
+        for row in self._rows:
+            row[0] = moves.get(row[0], row[0])
 
     def attend(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from larm.cluster.sandboxes import open_sandbox
 from larm.common.config import Config, SamplingConfig
 from larm.common.errors import UserError
 from larm.common.logging import logger
@@ -96,7 +97,7 @@ def open_stage(config: Config, command: str, model: str | None = None) -> Iterat
         run.finished_steps = hardware.from_main(claim)
         source = find_model(model or config.model)
         logger.info("%s on %s, writing to %s", config.model, hardware, run.path)
-        with Sandbox(config.sandbox) as sandbox:
+        with open_sandbox(config) as sandbox:
             yield Stage(config, hardware, run, sandbox, builder, source)
     finally:
         run.release()

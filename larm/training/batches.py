@@ -36,6 +36,11 @@ def rewarded(group: Group, config: RlConfig) -> list[tuple[Completion, float]]:
     return pairs
 
 
+def priorities(groups: Sequence[Group], config: RlConfig) -> dict[str, float]:
+    rewards = {g.task.task_id: [reward for _, reward in rewarded(g, config)] for g in groups}
+    return {task_id: 4 * float(np.var(each)) for task_id, each in rewards.items() if each}
+
+
 def to_samples(groups: Sequence[Group], config: RlConfig) -> list[Sample]:
     samples = []
     for index, group in enumerate(groups):

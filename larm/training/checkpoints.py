@@ -17,31 +17,31 @@ from larm.common.errors import LarmError, UserError
 from larm.common.logging import logger
 from larm.common.run_folder import RunFolder, checkpoint_folders
 from larm.models import provenance, sharding
-from larm.models.loading import has_adapter, save_model
+from larm.models.loading import find_model, has_adapter, load_model, save_model
 from larm.models.stage import Stage
-from larm.training.learner import Learner
+from larm.training.updater import Updater
 
 _OPTIMIZER, _CRITIC = "optimizer.safetensors", "critic.safetensors"
 
 
-def save_checkpoint(stage: Stage, learner: Learner, sketches: np.ndarray, **facts: Any) -> None:
+def save_checkpoint(stage: Stage, updater: Updater, sketches: np.ndarray, **facts: Any) -> None:
     """Called by every rank. The files are the same however the weights were divided."""
     moments = {}
-    for index, state in learner.optimizer.state_dict()["state"].items():
+    for index, state in updater.optimizer.state_dict()["state"].items():
         for name, tensor in state.items():
             gathered = sharding.whole(tensor)
             if stage.hardware.is_main:
                 moments[f"{index}.{name}"] = gathered.cpu()
 
     def write() -> None:
-        with _whole(stage.run.checkpoints / f"step-{learner.step:06d}") as folder:
+        with _whole(stage.run.checkpoints / f"step-{updater.step:06d}") as folder:
             save_model(policy, stage.source.chat, folder)
             if critic:
                 save_file(_trained_weights(critic), folder / _CRITIC)
             save_file(moments, folder / _OPTIMIZER)
-            seal(folder, sketches, step=learner.step, **facts)
+            seal(folder, sketches, step=updater.step, **facts)
 
-    with learner.models(to_save=True) as (policy, critic):
+    with updater.models(to_save=True) as (policy, critic):
         stage.hardware.from_main(write)
 
 
@@ -49,9 +49,9 @@ def restore_critic(critic: torch.nn.Module, folder: Path) -> None:
     critic.load_state_dict(load_file(folder / _CRITIC), strict=False)
 
 
-def restore_optimizer(learner: Learner, folder: Path) -> None:
-    learner.step = provenance.read_record(folder)["step"]
-    optimizer = learner.optimizer
+def restore_optimizer(updater: Updater, folder: Path) -> None:
+    updater.step = provenance.read_record(folder)["step"]
+    optimizer = updater.optimizer
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     state: dict[int, dict[str, torch.Tensor]] = {}
     for key, tensor in load_file(folder / _OPTIMIZER).items():
@@ -96,11 +96,11 @@ def save_final(stage: Stage, model: Any, sketches: np.ndarray, step: int) -> Non
         with _whole(run.path / "adapter") as folder:
             save_model(model, chat, folder)
             provenance.write_record(folder, sketches, step=step)
-        model = model.merge_and_unload()
+        # Merged into a copy, because the model may yet be validated and checkpointed.
+        model = load_model(find_model(str(run.path / "adapter")))
     with _whole(run.final) as folder:
         save_model(model, chat, folder)
         provenance.write_record(folder, sketches, step=step)
-    run.finish(step)
     logger.info("Saved the model in %s", run.final)
 
 

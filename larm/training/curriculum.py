@@ -27,10 +27,11 @@ class Curriculum:
         self._drawn = 0
         self._priorities = np.zeros(len(tasks))
         self._last_drawn = np.zeros(len(tasks), int)
+        self._owed: list[int] = []
 
     def draw(self, count: int) -> list[Task]:
-        chosen: list[int] = []
-        for _ in range(count):
+        chosen, self._owed = self._owed[:count], self._owed[count:]
+        while len(chosen) < count:
             passes, place = divmod(self._drawn, len(self._tasks))
             if passes and self._prioritised:
                 chosen.append(self._by_priority(chosen if count <= len(self._tasks) else []))
@@ -44,14 +45,17 @@ class Curriculum:
         for task_id, priority in priorities.items():
             self._priorities[self._index[task_id]] = priority
 
-    def state(self) -> dict[str, Any]:
+    def state(self, unused: Sequence[Task] = ()) -> dict[str, Any]:
+        """Tasks that were drawn but are still `unused` come first after `restore`."""
         return {
+            "owed": [self._index[task.task_id] for task in unused] + self._owed,
             "drawn": self._drawn,
             "priorities": self._priorities.tolist(),
             "last_drawn": self._last_drawn.tolist(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        self._owed = state.get("owed", [])
         self._drawn = state["drawn"]
         self._priorities = np.array(state["priorities"])
         self._last_drawn = np.array(state["last_drawn"])

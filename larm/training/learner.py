@@ -1,250 +1,158 @@
-"""Updates the policy, and the critic if there is one, from scored groups."""
+"""The learner's life cycle, the same wherever its data comes from.
+
+resources -> start -> (request -> learn) ... until done -> close
+"""
 
 import contextlib
-import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import GradientCheckpointingLayer
 
-from larm.common.config import Config
 from larm.common.errors import LarmError
 from larm.common.records import Group
-from larm.common.seeds import derive_seed
-from larm.models import linears, sharding
-from larm.models.critics import Critic
-from larm.models.hardware import Hardware, autocast
-from larm.models.packing import Past
-from larm.models.scoring import Scorer
-from larm.models.shared_prompt import SharedPrompt
-from larm.training import advantages, batches, losses
-from larm.training.batches import Sample
+from larm.models.critics import Critic, new_critic
+from larm.models.loading import find_model, load_model
+from larm.models.stage import Stage
+from larm.training import batches, checkpoints
+from larm.training.updater import Updater
 
-_TOKEN_MEANS = (
-    *("policy_loss", "value_loss", "entropy"),
-    *("kl", "approx_kl", "clip_fraction", "sampler_gap"),
-)
+
+class NoDataError(LarmError):
+    """`learn` was given no replies."""
+
+
+class OutOfOrderError(LarmError):
+    """A call that the life cycle does not allow at this point."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    ranks: int
+    device: str
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    trained_on: np.ndarray
+    """Sketches of the tasks, which are saved with the model."""
+    checkpoint: Path | None = None
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    groups: int
+    samples_per_group: int
+    iteration: int
+    """Steps learned so far, which is also the policy's version."""
 
 
 @dataclass(frozen=True)
 class Result:
-    metrics: dict[str, float | None]
+    step: int
     priorities: dict[str, float]
     """By task id: 1 where half the replies pass, and 0 where all get the same reward."""
+    done: bool
+    """If so, the final model has been saved."""
+    metrics: dict[str, float | None]
+
+
+class _Phase(StrEnum):
+    NEW = "has not started"
+    READY = "has not asked for data"
+    WAITING = "waits for data"
+    DONE = "is done"
+    CLOSED = "is closed"
+
+
+_RUNNING = (_Phase.READY, _Phase.WAITING, _Phase.DONE)
 
 
 class Learner:
-    """Every rank is given all the groups, runs its share of the replies, and sums gradients.
+    """Every rank makes the same calls, with the same groups."""
 
-    Without FSDP, ranks therefore meet once per update, however unequal their shares.
-    """
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._rl = stage.config.rl
+        self._phase = _Phase.NEW
 
-    def __init__(
-        self, policy: Any, critic: Critic | None, reference: Any, config: Config, hardware: Hardware
-    ) -> None:
-        self.policy = policy
-        self.critic = critic
-        self.step = 0
-        self._scorer = Scorer(policy)
-        self._reference = reference and Scorer(reference)
-        self._config = config
-        self._rl = rl = config.rl
-        self._hardware = hardware
-        self._budget = rl.micro_batch_tokens or (640 if hardware.device.type == "cpu" else 4096)
-        self._autocast = functools.partial(autocast, hardware.device, hardware.dtype)
-        trunk = getattr(critic, "trunk", None)
-        in_trunk = set(_trainable(trunk))
-        head = [each for each in _trainable(critic) if each not in in_trunk]
-        for module, kept_whole in ((self._scorer, []), (self._reference, []), (critic, head)):
-            if module:
-                sharding.place(module, hardware, kept_whole)
-        self._policy_parameters = _trainable(policy)
-        self._critic_parameters = _trainable(critic)
-        groups = [
-            (self._policy_parameters, rl.learning_rate),
-            (_trainable(trunk), rl.learning_rate),
-            (head, rl.critic_learning_rate),
-        ]
-        self.optimizer = torch.optim.AdamW(
-            [{"params": parameters, "lr": rate} for parameters, rate in groups if parameters],
-            weight_decay=rl.weight_decay,
-            fused=True,
-        )
+    @property
+    def step(self) -> int:
+        self._expect("step", *_RUNNING)
+        return self._updater.step
 
-    @contextlib.contextmanager
-    def models(self, to_save: bool = False) -> Iterator[tuple[Any, Critic | None]]:
-        """The policy and the critic, whole on every rank, to sample from or to save."""
-        hardware = self._hardware
-        form = (torch.float32, "cpu") if to_save else (hardware.dtype, hardware.device)
-        with (
-            sharding.gathered(self._scorer, *form) as scorer,
-            sharding.gathered(self.critic, *form) as critic,
-        ):
-            yield scorer.model, critic
+    @property
+    def done(self) -> bool:
+        return self._phase is _Phase.DONE
+
+    def resources(self) -> Resources:
+        hardware = self._stage.hardware
+        return Resources(hardware.ranks, hardware.device.type, hardware.dtype)
+
+    def start(self, job: TrainingJob) -> None:
+        self._expect("start", _Phase.NEW)
+        self._job = job
+        self._updater = _new_updater(self._stage, job.checkpoint)
+        self._after_step()
+
+    def request(self) -> DataRequest:
+        self._expect("request", _Phase.READY, _Phase.WAITING)
+        self._phase = _Phase.WAITING
+        return DataRequest(self._rl.prompts_per_step, self._rl.samples_per_prompt, self.step)
 
     def learn(self, groups: Sequence[Group]) -> Result:
-        rl = self._rl
-        self.step += 1
-        policy_steps = self.step - (rl.critic_warmup_steps if self.critic else 0)
-        rate = rl.learning_rate * min(1, max(0, policy_steps) / max(1, rl.warmup_steps))
-        self.optimizer.param_groups[0]["lr"] = rate
-        samples = batches.to_samples(groups, rl)
-        updates: list[dict[str, float]] = []
-        for epoch in range(rl.epochs):
-            seed = derive_seed(self._config.seed, "minibatches", self.step, epoch)
-            for minibatch in batches.minibatches(samples, rl.minibatches, seed):
-                updates.append(
-                    self._update(minibatch, is_first=not updates, frozen=policy_steps <= 0)
-                )
+        self._expect("learn", _Phase.WAITING)
+        if not any(group.rollouts for group in groups):
+            raise NoDataError("The learner was given no replies to learn from.")
+        metrics = self._updater.learn(groups)
+        self._after_step()
+        return Result(self.step, batches.priorities(groups, self._rl), self.done, metrics)
 
-        metrics: dict[str, float | None] = {
-            "learning_rate": rate,
-            "trained_tokens": sum(map(len, samples)),
-        }
-        for name in updates[0] if updates else ():
-            metrics[name] = float(np.mean([update[name] for update in updates if name in update]))
-        if self.critic and samples:
-            values = np.concatenate([sample.completion.values for sample in samples])
-            returns = np.concatenate([sample.returns for sample in samples])
-            metrics["explained_variance"] = advantages.explained_variance(values, returns)
-        rewards = {
-            g.task.task_id: [reward for _, reward in batches.rewarded(g, rl)] for g in groups
-        }
-        return Result(
-            metrics, {id_: 4 * float(np.var(each)) for id_, each in rewards.items() if each}
-        )
+    def close(self) -> None:
+        if self._phase in _RUNNING:
+            del self._updater
+        self._phase = _Phase.CLOSED
 
-    def accumulate_gradients(
-        self, samples: list[Sample], is_first: bool = True, frozen: bool = False
-    ) -> dict[str, float]:
-        """The gradient of one minibatch's loss, the same on every rank however it is divided."""
-        hardware, tokens = self._hardware, sum(map(len, samples))
-        sums = torch.zeros(len(_TOKEN_MEANS), device=hardware.device)
-        with self._checkpointing(), linears.for_training(self.policy):
-            for run, counts in self._runs(samples):
-                with self._autocast(), torch.set_grad_enabled(not frozen):
-                    prompt = SharedPrompt(self.policy, run[0][0].prompt_ids if run[1:] else ())
-                for micro_batch in run:
-                    loss, observed = self._token_losses(micro_batch, prompt.past, is_first, frozen)
-                    weights = [self._token_weights(s, len(samples), tokens) for s in micro_batch]
-                    (loss * self._tensor(weights) * counts).sum().backward()
-                    sums += observed.detach().sum(dim=1) * counts
-                prompt.backward()
-        if hardware.ranks > 1:
-            parameters = self._critic_parameters + ([] if frozen else self._policy_parameters)
-            whole = [each for each in parameters if not sharding.is_sharded(each)]
-            hardware.sum_in_place([sums, *map(_gradient, whole)])
-        metrics = dict(zip(_TOKEN_MEANS, (sums / tokens).tolist(), strict=True))
-        applies = {"value_loss": self.critic, "kl": self._reference, "sampler_gap": is_first}
-        return {name: value for name, value in metrics.items() if applies.get(name, True)}
+    def models(self) -> contextlib.AbstractContextManager[tuple[Any, Critic | None]]:
+        """The policy and the critic, whole, to sample from."""
+        self._expect("models", *_RUNNING)
+        return self._updater.models()
 
-    def _runs(self, samples: list[Sample]) -> list[tuple[list[list[Sample]], bool]]:
-        """This rank's runs of micro-batches, and whether each counts."""
-        rank, ranks = self._hardware.rank, self._hardware.ranks
+    def save_checkpoint(self, **facts: Any) -> None:
+        self._expect("save_checkpoint", *_RUNNING)
+        checkpoints.save_checkpoint(self._stage, self._updater, self._job.trained_on, **facts)
 
-        def runs_of(rank: int) -> list[list[list[Sample]]]:
-            return batches.micro_batches(batches.share_of(samples, rank, ranks), self._budget)
+    def _after_step(self) -> None:
+        stage, step = self._stage, self._updater.step
+        self._phase = _Phase.READY if step < self._rl.steps else _Phase.DONE
+        if self.done:
+            with self._updater.models(to_save=True) as (policy, _):
+                final = (stage, policy, self._job.trained_on, step)
+                stage.hardware.from_main(lambda: checkpoints.save_final(*final))
 
-        if not self._hardware.shards:
-            return [(run, True) for run in runs_of(rank)]
-        # FSDP needs every rank in every pass, and each backward pass right after its forward one.
-        passes = [[each for run in runs_of(other) for each in run] for other in range(ranks)]
-        idle = max(map(len, passes)) - len(passes[rank])
-        filler = [min(samples, key=len)]
-        return [([each], True) for each in passes[rank]] + [([filler], False)] * idle
-
-    def _update(self, samples: list[Sample], is_first: bool, frozen: bool) -> dict[str, float]:
-        metrics = self.accumulate_gradients(samples, is_first, frozen)
-        for name, parameters in (
-            ("grad_norm", self._policy_parameters),
-            ("critic_grad_norm", self._critic_parameters),
-        ):
-            if parameters:
-                metrics[name] = sharding.clip_gradients(parameters, self._rl.max_grad_norm)
-        if not all(map(math.isfinite, metrics.values())):
-            raise LarmError(
-                f"The loss or its gradient is not finite at step {self.step}. The checkpoints are "
-                "intact. Try a lower rl.learning_rate."
-            )
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return metrics
-
-    def _token_losses(
-        self, samples: list[Sample], past: Past, is_first: bool, frozen: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and its entries for `_TOKEN_MEANS`."""
-        rl, temperature = self._rl, self._config.sampling.temperature
-        trees = batches.to_trees(samples)
-        sampled = self._tensor([sample.completion.logprobs for sample in samples])
-        value_loss = kl = torch.zeros_like(sampled)
-        with self._autocast():
-            with torch.set_grad_enabled(not frozen):
-                logprobs, entropy, hidden = self._scorer(trees, temperature, past)
-            if self._reference:
-                with torch.no_grad():
-                    reference = self._reference(trees, temperature).logprobs
-                kl = losses.kl_estimate(logprobs, reference)
-            if self.critic:
-                old_values = self._tensor([sample.completion.values for sample in samples])
-                returns = self._tensor([sample.returns for sample in samples])
-                value_loss = losses.value_loss(
-                    self.critic(trees, hidden), old_values, returns, rl.value_clip
-                )
-
-        # Until the first update this is the policy that sampled, so any gap is rounding, which
-        # importance weights correct. After it, the sampler's record is all there is of that policy.
-        old = logprobs.detach() if is_first else sampled
-        advantage = self._tensor([sample.advantages for sample in samples])
-        advantage *= losses.importance_weights(old, sampled, rl.max_importance_weight)
-        policy_loss, clipped = losses.policy_loss(
-            logprobs, old, advantage, rl.clip_low, rl.clip_high
-        )
-        loss = policy_loss + value_loss + rl.kl_coef * kl
-        if rl.entropy_coef:  # Its gradient is costly.
-            loss = loss - rl.entropy_coef * entropy
-        moved, gap = losses.kl_estimate(old, logprobs), (logprobs - sampled).abs()
-        return loss, torch.stack([policy_loss, value_loss, entropy, kl, moved, clipped, gap])
-
-    def _token_weights(self, sample: Sample, replies: int, tokens: int) -> np.ndarray:
-        divisors = {
-            "token": tokens,
-            "sequence": replies * len(sample),
-            "constant": replies * self._config.sampling.max_new_tokens,
-        }
-        return np.full(len(sample), 1 / divisors[self._rl.loss_average])
-
-    def _tensor(self, rows: Sequence[Any]) -> Tensor:
-        return torch.tensor(np.concatenate(rows), dtype=torch.float32, device=self._hardware.device)
-
-    @contextlib.contextmanager
-    def _checkpointing(self) -> Iterator[None]:
-        """A layer checkpoints only in training mode. Its children, and so dropout, stay off."""
-        layers = [each for each in self.policy.modules() if _checkpoints_itself(each)]
-        for layer in layers:
-            layer.training = True
-        try:
-            yield
-        finally:
-            for layer in layers:
-                layer.training = False
+    def _expect(self, call: str, *phases: _Phase) -> None:
+        if self._phase not in phases:
+            raise OutOfOrderError(f"`{call}` is out of order: the learner {self._phase}.")
 
 
-def _trainable(module: nn.Module | None) -> list[nn.Parameter]:
-    return [each for each in module.parameters() if each.requires_grad] if module else []
-
-
-def _gradient(parameter: nn.Parameter) -> Tensor:
-    """Zeros on a rank that had no reply to learn from."""
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad
-
-
-def _checkpoints_itself(module: Any) -> bool:
-    return isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
+def _new_updater(stage: Stage, checkpoint: Path | None) -> Updater:
+    config = stage.config
+    torch.manual_seed(config.seed)  # Every rank starts from the same new weights.
+    source = find_model(str(checkpoint)) if checkpoint else stage.source
+    policy = load_model(source, lora=config.lora)
+    if config.rl.activation_checkpointing:
+        policy.activation_checkpointing_enable({"use_reentrant": False})
+    critic = new_critic(config, policy, stage.source)
+    if critic and checkpoint:
+        checkpoints.restore_critic(critic, checkpoint)
+    # The policy that the run began with, its adapter included.
+    reference = load_model(stage.source) if config.rl.kl_coef else None
+    updater = Updater(policy, critic, reference, config, stage.hardware)
+    if checkpoint:
+        checkpoints.restore_optimizer(updater, checkpoint)
+    return updater

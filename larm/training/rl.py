@@ -1,30 +1,27 @@
 """`larm rl`: sample, grade, learn; with validation, checkpoints and every rollout on record."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-import torch
-
+from larm.cluster.sandboxes import prepare_ray
 from larm.common.config import Config
 from larm.common.errors import UserError
 from larm.common.logging import Progress, format_metrics, logger
 from larm.common.records import Group, Status, Task
-from larm.common.seeds import derive_seed
 from larm.data.preparation import fixed_sample
 from larm.data.task_rows import content_id
 from larm.evaluation.scores import Line, required_score, rollout_lines
 from larm.models import provenance
-from larm.models.critics import Critic, HeadCritic, LstmCritic, SeparateCritic
-from larm.models.loading import find_model, load_model
 from larm.models.stage import Stage, open_stage
 from larm.training import advantages, checkpoints
 from larm.training.curriculum import Curriculum
 from larm.training.interruption import Interrupted, StopRequest
-from larm.training.learner import Learner
-from larm.training.trackers import Trackers, check_trackers, open_trackers
+from larm.training.learner import Learner, TrainingJob
+from larm.training.rollouts.source import LocalRollouts, RolloutSource
+from larm.training.trackers import check_trackers, open_trackers
 from larm.training.validation import validate
 
 _LOGGED = (
@@ -44,19 +41,23 @@ Draw = Callable[[Sequence[Line], float], dict[str, Any]]
 
 
 def train_rl(config: Config, draw: Draw | None = None) -> None:
-    check_trackers(config)
     if not config.sampling.temperature:
         raise UserError("RL needs replies that differ. Set sampling.temperature above 0.")
-    with open_stage(config, "rl") as stage:
+    check_trackers(config)
+    if config.rl.rollouts == "ray":
+        prepare_ray(config)
+    with open_stage(config, "rl") as stage, contextlib.ExitStack() as stack:
         if (stage.run.finished_steps or 0) >= config.rl.steps:
             logger.info("This run has finished. To train further, raise rl.steps.")
             return
-        RlRun(stage).train(draw)
+        RlRun(stage, stack, draw).train()
 
 
 class RlRun:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, stack: contextlib.ExitStack, draw: Draw | None) -> None:
+        """`stack` closes what is opened here."""
         self._stage = stage
+        self._draw = draw
         self._rl = rl = stage.config.rl
         hardware = stage.hardware
         stage.sandbox.check()
@@ -65,78 +66,79 @@ class RlRun:
         checkpoint = hardware.from_main(
             lambda: checkpoints.checkpoint_to_resume(stage.run, self._fingerprint)
         )
-        self._sketches = hardware.from_main(lambda: provenance.trained_on(stage.source.name, tasks))
-
-        self.learner = _new_learner(stage, checkpoint)
-        self.curriculum = Curriculum(tasks, stage.config.seed, rl.curriculum == "prioritised")
+        self._curriculum = Curriculum(tasks, stage.config.seed, rl.curriculum == "prioritised")
         self._best: dict[str, float] = {"step": 0, "valid_pass@1": -1}
         if checkpoint:
             record = provenance.read_record(checkpoint)
-            self.curriculum.restore(record["curriculum"])
+            self._curriculum.restore(record["curriculum"])
             self._best = record["best"]
             logger.info("Continuing from %s", checkpoint)
 
-    def train(self, draw: Draw | None = None) -> None:
-        stage, rl, learner = self._stage, self._rl, self.learner
-        is_main = stage.hardware.is_main
-        if is_main:
+        self._learner = learner = stack.enter_context(contextlib.closing(Learner(stage)))
+        self._rollouts = stack.enter_context(_rollout_source(stage, learner, self._curriculum))
+        sketches = hardware.from_main(lambda: provenance.trained_on(stage.source.name, tasks))
+        learner.start(TrainingJob(sketches, checkpoint))
+        if hardware.is_main:
             stage.run.start()
             stage.run.rewind(learner.step)
-        with open_trackers(stage, learner.step + bool(learner.step)) as trackers:
-            if self._valid and not learner.step:
-                trackers.log({"step": 0, **self._validate(trackers, draw)})
-            with StopRequest() as stop, Progress("Step", rl.steps, learner.step) as progress:
-                while learner.step < rl.steps:
-                    groups, metrics = self.step()
-                    step, is_last = learner.step, learner.step == rl.steps
-                    if self._valid and (is_last or step % rl.validate_every == 0):
-                        metrics |= self._validate(trackers, draw)
-                    if is_main:
-                        stage.run.record_replies("rollouts", step, rollout_lines(step, groups))
-                        stage.run.record(metrics)
-                    trackers.log(metrics)
-                    progress.advance(note=format_metrics(metrics, *_LOGGED))
-                    must_stop, is_best = stage.hardware.any(stop.made), self._best["step"] == step
-                    if is_last or is_best or must_stop or step % rl.save_every == 0:
-                        self._save()
-                    if must_stop and not is_last:
-                        raise Interrupted(step)
-                with learner.models(to_save=True) as (policy, _):
-                    final = (stage, policy, self._sketches, learner.step)
-                    stage.hardware.from_main(lambda: checkpoints.save_final(*final))
+        first_step = learner.step + 1 if checkpoint else 0
+        self._trackers = stack.enter_context(open_trackers(stage, first_step))
 
-    def step(self) -> tuple[list[Group], dict[str, Any]]:
-        started, version = time.perf_counter(), self.learner.step
-        tasks = self.curriculum.draw(self._rl.prompts_per_step)
-        seeds = [derive_seed(self._stage.config.seed, "rl", version, n) for n in range(len(tasks))]
-        with self.learner.models() as (policy, critic):
-            interaction = self._stage.interaction(policy, critic=critic, reward=self._rl.reward)
-            groups = self._stage.roll_out(
-                interaction, tasks, seeds, self._rl.samples_per_prompt, policy_version=version
-            )
-        graded = time.perf_counter()
-        result = self.learner.learn(groups)
-        self.curriculum.update(result.priorities)
+    def train(self) -> None:
+        stage, rl, learner = self._stage, self._rl, self._learner
+        with StopRequest() as stop:
+            if self._valid and not learner.step:
+                self._trackers.log({"step": 0, **self._validate()})
+            with Progress("Step", rl.steps, learner.step) as progress:
+                while not learner.done:
+                    groups, metrics = self._step()
+                    if self._valid and (learner.done or learner.step % rl.validate_every == 0):
+                        metrics |= self._validate()
+                    self._record(groups, metrics)
+                    progress.advance(note=format_metrics(metrics, *_LOGGED))
+                    must_stop = stage.hardware.any(stop.made)
+                    is_due = learner.step % rl.save_every == 0 or learner.step == self._best["step"]
+                    if learner.done or must_stop or is_due:
+                        self._save()
+                    if must_stop and not learner.done:
+                        raise Interrupted(learner.step)
+            if stage.hardware.is_main:
+                stage.run.finish(learner.step)
+
+    def _step(self) -> tuple[list[Group], dict[str, Any]]:
+        started = time.perf_counter()
+        delivery = self._rollouts.collect(self._learner.request())
+        delivered = time.perf_counter()
+        result = self._learner.learn(delivery.groups)
+        self._curriculum.update(result.priorities)
 
         ended = time.perf_counter()
-        phases = {**interaction.seconds, "learn": ended - graded}
+        phases = {**delivery.seconds, "learn": ended - delivered}
         by_rank = self._stage.hardware.gather_shares([phases])
-        return groups, {
-            "step": self.learner.step,
+        return delivery.groups, {
+            "step": result.step,
             "seconds": ended - started,
-            **_rollout_metrics(groups),
+            **_rollout_metrics(delivery.groups),
+            **delivery.metrics,
             **result.metrics,
             **{f"seconds_{name}": seconds for name, seconds in phases.items()},
             "seconds_by_rank": {str(rank): each for rank, each in enumerate(by_rank)},
         }
 
-    def _validate(self, trackers: Trackers, draw: Draw | None) -> dict[str, float]:
-        stage, step = self._stage, self.learner.step
-        lines = validate(stage, self.learner, self._valid)
+    def _record(self, groups: Sequence[Group], metrics: dict[str, Any]) -> None:
+        run, step = self._stage.run, self._learner.step
+        if self._stage.hardware.is_main:
+            run.record_replies("rollouts", step, rollout_lines(step, groups))
+            run.record(metrics)
+        self._trackers.log(metrics)
+
+    def _validate(self) -> dict[str, float]:
+        stage, step = self._stage, self._learner.step
+        lines = validate(stage, self._learner, self._valid)
         if stage.hardware.is_main:
             stage.run.record_replies("validation", step, lines)
-        if draw and trackers.started:
-            trackers.log_figures(draw(lines, self._rl.gamma), step)
+        if self._draw and self._trackers.started:
+            self._trackers.log_figures(self._draw(lines, self._rl.gamma), step)
         score, _ = required_score([line for line in lines if line["decoding"] == "greedy"])
         if step and score > self._best["valid_pass@1"]:
             self._best = {"step": step, "valid_pass@1": score}
@@ -144,11 +146,21 @@ class RlRun:
 
     def _save(self) -> None:
         stage, best = self._stage, self._best
-        facts = {"tasks": self._fingerprint, "curriculum": self.curriculum.state(), "best": best}
-        checkpoints.save_checkpoint(stage, self.learner, self._sketches, **facts)
+        curriculum = self._curriculum.state(self._rollouts.undelivered())
+        self._learner.save_checkpoint(tasks=self._fingerprint, curriculum=curriculum, best=best)
         stage.hardware.from_main(
             lambda: checkpoints.prune(stage.run, self._rl.keep_checkpoints, int(best["step"]))
         )
+
+
+def _rollout_source(
+    stage: Stage, learner: Learner, curriculum: Curriculum
+) -> contextlib.AbstractContextManager[RolloutSource]:
+    if stage.config.rl.rollouts == "local":
+        return contextlib.nullcontext(LocalRollouts(stage, learner, curriculum))
+    from larm.training.rollouts.on_ray import ray_rollouts
+
+    return ray_rollouts(stage, learner, curriculum)
 
 
 def _tasks(stage: Stage) -> tuple[list[Task], list[Task]]:
@@ -161,30 +173,6 @@ def _tasks(stage: Stage) -> tuple[list[Task], list[Task]]:
         flags = [task.single_process for task in prepared.splits["train"]]
         prepared.drop_if("train", flags, "needs one process, and rl.single_process_tasks is off")
     return prepared.require("train"), fixed_sample(prepared.splits.get("valid", []), rl.valid_limit)
-
-
-def _new_learner(stage: Stage, checkpoint: Path | None) -> Learner:
-    config = stage.config
-    torch.manual_seed(config.seed)  # Every rank starts from the same new weights.
-    source = find_model(str(checkpoint)) if checkpoint else stage.source
-    policy = load_model(source, lora=config.lora)
-    if config.rl.activation_checkpointing:
-        policy.activation_checkpointing_enable({"use_reentrant": False})
-    critic: Critic | None = None
-    if config.rl.algorithm == "ppo":
-        width = policy.get_output_embeddings().weight.shape[1]
-        if config.rl.critic == "separate":
-            critic = SeparateCritic(width, load_model(stage.source, lora=config.lora))
-        else:
-            critic = HeadCritic(width) if config.rl.critic == "head" else LstmCritic(width)
-        if checkpoint:
-            checkpoints.restore_critic(critic, checkpoint)
-    # The policy that the run began with, its adapter included.
-    reference = load_model(stage.source) if config.rl.kl_coef else None
-    learner = Learner(policy, critic, reference, config, stage.hardware)
-    if checkpoint:
-        checkpoints.restore_optimizer(learner, checkpoint)
-    return learner
 
 
 def _rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:

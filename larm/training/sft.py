@@ -24,6 +24,7 @@ from larm.models.loading import load_model
 from larm.models.stage import Stage, open_stage
 from larm.training import checkpoints
 from larm.training.interruption import Interrupted, StopRequest
+from larm.training.trackers import Trackers, check_trackers, open_trackers
 
 _IGNORED = -100
 _SET_ELSEWHERE = {
@@ -36,6 +37,7 @@ _SET_ELSEWHERE = {
 
 def train_sft(config: Config) -> None:
     check_sft_settings(config)
+    check_trackers(config)
     with open_stage(config, "sft") as stage:
         finished = stage.run.finished_steps
         if finished is not None and finished >= (config.sft.max_steps or 0):
@@ -63,8 +65,11 @@ def _train(stage: Stage, settings: Any) -> None:
     torch.manual_seed(stage.config.seed)
     model = load_model(stage.source, lora=stage.config.lora)
     generation_config = transformers.GenerationConfig.from_dict(model.generation_config.to_dict())
-    with StopRequest() as stop:
-        recorder = _Recorder(stage, stop, sketches, fingerprint)
+    if hardware.is_main:
+        run.start()
+    done = provenance.read_record(checkpoint)["step"] if checkpoint else 0
+    with StopRequest() as stop, open_trackers(stage, done + 1) as trackers:
+        recorder = _Recorder(stage, stop, trackers, sketches, fingerprint)
         trainer = SFTTrainer(
             model,
             settings,
@@ -74,8 +79,6 @@ def _train(stage: Stage, settings: Any) -> None:
             callbacks=[recorder],
         )
         trainer.remove_callback(transformers.PrinterCallback)
-        if hardware.is_main:
-            run.start()
         with linears.for_training(model):
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         step = trainer.state.global_step
@@ -86,6 +89,8 @@ def _train(stage: Stage, settings: Any) -> None:
         model.generation_config = generation_config
         model.config.use_cache = getattr(stage.source.config, "use_cache", True)
         hardware.from_main(lambda: checkpoints.save_final(stage, model, sketches, step))
+        if hardware.is_main:
+            run.finish(step)
 
 
 def _trained_model(stage: Stage, trainer: Any) -> Any:
@@ -162,9 +167,12 @@ def _trainer_settings(stage: Stage) -> Any:
 class _Recorder(transformers.TrainerCallback):
     """Gives the trainer our metrics file, progress, sealed checkpoints and graceful stop."""
 
-    def __init__(self, stage: Stage, stop: StopRequest, sketches: np.ndarray, tasks: str) -> None:
+    def __init__(
+        self, stage: Stage, stop: StopRequest, trackers: Trackers, sketches: np.ndarray, tasks: str
+    ) -> None:
         self._stage = stage
         self._stop = stop
+        self._trackers = trackers
         self._sketches = sketches
         self._tasks = tasks
 
@@ -182,6 +190,7 @@ class _Recorder(transformers.TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "eval_loss" in logs:
             logger.info("Step %d  valid loss %.4g", state.global_step, logs["eval_loss"])
+            self._trackers.log({"step": state.global_step, "valid_loss": logs["eval_loss"]})
         if "loss" not in logs:
             return
         if not np.isfinite(logs["loss"]):
@@ -193,6 +202,7 @@ class _Recorder(transformers.TrainerCallback):
         self._step_started = now
         if self._stage.hardware.is_main:
             self._stage.run.record(metrics)
+        self._trackers.log(metrics)
         self._progress.advance(
             note=format_metrics(metrics, "loss", "mean_token_accuracy", "seconds")
         )

@@ -1,6 +1,7 @@
 """A look at the policy on the valid split: its greedy score, and a few tasks token by token."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,12 +29,16 @@ def validate(stage: Stage, learner: Learner, tasks: Sequence[Task]) -> list[Line
         traces = hardware.gather_shares(
             [_traces(stage, policy, group) for group in hardware.my_share(watched)]
         )
+    step = learner.step
+    greedy, watched = (
+        [replace(group, policy_version=step) for group in groups] for groups in (greedy, watched)
+    )
     sampled = zip(
-        rollout_lines(learner.step, watched),
+        rollout_lines(step, watched),
         (trace for group in traces for trace in group),
         strict=True,
     )
-    return [line | {"decoding": "greedy"} for line in rollout_lines(learner.step, greedy)] + [
+    return [line | {"decoding": "greedy"} for line in rollout_lines(step, greedy)] + [
         line | {"decoding": "sampled"} | trace for line, trace in sampled
     ]
 

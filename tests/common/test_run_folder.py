@@ -62,7 +62,7 @@ def test_rewinding_forgets_later_steps_and_a_half_written_line(tmp_path):
     with folder(tmp_path) as run:
         for step in (1, 2, 3):
             run.record({"step": step})
-            run.record_rollouts(step, [{}])
+            run.record_replies("rollouts", step, [{}])
         with (tmp_path / "metrics.jsonl").open("a") as file:
             file.write('{"ste')
         run.rewind(2)

@@ -13,7 +13,7 @@ from larm.data.builders.humaneval_builder import HumanEvalBuilder
 from larm.data.builders.kodcode_builder import KodCodeBuilder
 from larm.data.builders.mbpp_builder import MbppBuilder, MbppPlusBuilder
 from larm.data.builders.table_builder import TableBuilder
-from larm.data.tables import read_rows, table_files
+from larm.data.tables import Row, read_rows, table_files
 
 # The most particular come first.
 _LAYOUTS: tuple[type[TableBuilder], ...] = (
@@ -50,4 +50,8 @@ def layout_of(path: Path) -> type[TableBuilder]:
     first = next(read_rows(table_files(path)[0]), None)
     if first is None:
         raise UserError(f"{path} holds no rows.")
-    return next((cls for cls in _LAYOUTS if cls.recognises(first)), CustomBuilder)
+    return layout_of_row(first)
+
+
+def layout_of_row(row: Row) -> type[TableBuilder]:
+    return next((cls for cls in _LAYOUTS if cls.recognises(row)), CustomBuilder)

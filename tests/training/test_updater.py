@@ -10,7 +10,7 @@ from larm.models.chat import Chat
 from larm.models.critics import HeadCritic
 from larm.models.hardware import Hardware
 from larm.models.sampler import Sampler
-from larm.training import batches, learner
+from larm.training import batches, updater
 from tests.models.reference import (
     gradient,
     model_and_twin,
@@ -37,7 +37,7 @@ def set_up(*words, rewards=REWARDS, architecture="llama", lora=False, **changes)
         pairs = zip(replies, scores, strict=True)
         rollouts = tuple(Rollout(reply, Verdict(Status.FAILED), score) for reply, score in pairs)
         groups.append(Group(Task(str(index), "", ""), prompt, rollouts))
-    return learner.Learner(policy, critic, None, config, Hardware(config)), groups, config.rl
+    return updater.Updater(policy, critic, None, config, Hardware(config)), groups, config.rl
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])
@@ -62,13 +62,13 @@ def test_the_gradient_is_the_plain_one_however_it_is_divided(algorithm, budget, 
 @pytest.mark.parametrize("model", [{"architecture": "gpt2"}, {"lora": True}], ids=str)
 def test_dropout_does_not_move_the_first_ratio(model):
     trained, groups, _ = set_up("rl.activation_checkpointing=true", **model)
-    metrics = trained.learn(groups).metrics
+    metrics = trained.learn(groups)
     assert metrics["sampler_gap"] < 1e-5 and metrics["approx_kl"] == metrics["clip_fraction"] == 0
 
 
 def test_later_epochs_are_clipped():
     trained, groups, _ = set_up("rl.epochs=3", "rl.minibatches=2", "rl.learning_rate=1e-2")
-    metrics = trained.learn(groups).metrics
+    metrics = trained.learn(groups)
     assert metrics["clip_fraction"] > 0 and metrics["approx_kl"] > 0
 
 
@@ -84,10 +84,10 @@ def test_a_prompt_passes_through_the_model_once():
 
 
 def test_flat_groups_cost_nothing(monkeypatch):
-    trained, groups, _ = set_up(rewards=[[0.35] * 4, [1] * 4])
-    monkeypatch.delattr(learner.Scorer, "forward")
-    result = trained.learn(groups)
-    assert result.metrics["trained_tokens"] == 0 and result.priorities == {"0": 0, "1": 0}
+    trained, groups, rl = set_up(rewards=[[0.35] * 4, [1] * 4])
+    monkeypatch.delattr(updater.Scorer, "forward")
+    assert trained.learn(groups)["trained_tokens"] == 0
+    assert batches.priorities(groups, rl) == {"0": 0, "1": 0}
 
 
 def test_an_ungraded_sample_is_left_out_of_its_group():

@@ -1,0 +1,1 @@
+"""Workers on Ray. Only `sandboxes` may be imported where Ray is not installed."""

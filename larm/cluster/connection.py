@@ -1,0 +1,120 @@
+"""Joins a Ray cluster or starts a local one, and turns Ray's errors into ours."""
+
+import contextlib
+import logging
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ray
+
+from larm.common.config import Config
+from larm.common.errors import LarmError, UserError
+from larm.common.logging import logger
+
+WORKER_LOST = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.ObjectLostError,
+)
+"""After one of these, Ray starts the worker again, and its work can be done again."""
+ATTEMPTS = 4
+
+_SECONDS_BETWEEN_NOTES = 60
+
+
+@contextlib.contextmanager
+def connected(config: Config) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    settings = config.ray
+    options: dict[str, Any] = {"address": settings.address}
+    if settings.address:
+        _check_reachable(settings.address)
+    else:
+        cpus = settings.rollout_workers * settings.worker_cpus
+        cpus += settings.graders * settings.grader_cpus
+        options = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
+    try:
+        ray.init(
+            **options, namespace=_namespace(), logging_level=logging.ERROR, log_to_driver=False
+        )
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise UserError(f"Cannot use Ray: {str(error).strip().splitlines()[0]}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def spawn(cls: type, *arguments: Any, **options: Any) -> Any:
+    """An actor that Ray starts again whenever it dies. Its calls then fail, for us to repeat."""
+    return ray.remote(cls).options(max_restarts=-1, **options).remote(*arguments)
+
+
+def when_ready(actor: Any) -> Any:
+    """Unlike other calls, this one waits for an actor that is being started again."""
+    return actor.ready.options(max_task_retries=ATTEMPTS).remote()
+
+
+def result_of(call: Any) -> Any:
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, LarmError):
+            raise error.cause from None
+        raise
+
+
+def await_start(calls: Sequence[Any], what: str, patience: float) -> list[Any]:
+    """The results of `when_ready` calls. The first to fail ends the wait."""
+    deadline, waiting = time.monotonic() + patience, list(calls)
+    while waiting:
+        timeout = max(0, min(_SECONDS_BETWEEN_NOTES, deadline - time.monotonic()))
+        done, waiting = ray.wait(waiting, timeout=timeout)
+        try:
+            for call in done:
+                result_of(call)
+        except WORKER_LOST as error:
+            raise LarmError(f"One of the {what} cannot start: {last_line(error)}") from None
+        if not done:
+            free = ray.available_resources()
+            state = (
+                f"{len(waiting)} of {len(calls)} {what} have not started. "
+                f"Ray has {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs free."
+            )
+            if time.monotonic() >= deadline:
+                raise UserError(
+                    f"{state}\nAsk for less in the ray.* settings, or raise ray.patience."
+                )
+            logger.warning("%s Still waiting.", state)
+    return [result_of(call) for call in calls]
+
+
+def last_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[-1][:300]
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would try for minutes."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if address != "auto":
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, ValueError, OverflowError) as error:
+            raise UserError(
+                f"ray.address: no Ray cluster answers at {address} ({error}). "
+                "Give the host:port of `ray start --head`."
+            ) from None
+
+
+def _namespace() -> str:
+    """The same for all ranks of a job, so that they find the same graders."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return f"larm-{uuid.uuid4().hex}"
+    names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+    return "-".join(["larm", *(os.environ.get(name, "") for name in names)])

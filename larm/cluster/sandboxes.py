@@ -1,0 +1,36 @@
+"""Chooses between grading here and grading on Ray."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+
+from larm.common.config import Config
+from larm.common.errors import UserError
+from larm.sandbox.pool import Sandbox
+
+
+@contextlib.contextmanager
+def open_sandbox(config: Config) -> Iterator[Sandbox]:
+    if not config.ray.graders:
+        with Sandbox(config.sandbox) as sandbox:
+            yield sandbox
+        return
+    prepare_ray(config)
+    from larm.cluster.connection import connected
+    from larm.cluster.graders import RaySandbox
+
+    if not config.ray.address and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("Several ranks can share ray.graders only on a cluster. Set ray.address.")
+    with connected(config), RaySandbox(config) as sandbox:
+        yield sandbox
+
+
+def prepare_ray(config: Config) -> None:
+    """Call it before importing Ray, which reads these variables once."""
+    if not importlib.util.find_spec("ray"):
+        raise UserError("rl.rollouts=ray and ray.graders need Ray. Install larm[ray].")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if not config.ray.address:
+        # Despite its name, this keeps a Ray on Linux to the loopback address too.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")

@@ -1,0 +1,23 @@
+"""The settings of `larm eval`, which a run's folder supplies where it is given one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from larm.common.config import Config
+from larm.common.config_loading import load_config
+from larm.common.run_folder import is_run, stored_config
+
+_INHERITED = {"imports", "data", "sampling", "sandbox", "eval"}
+
+
+def evaluation_config(words: Sequence[str]) -> Config:
+    """A run is scored on its own data, unless other data is named, and into its own folder."""
+    words = [f"model={word}" if is_run(word) else word for word in words]
+    given = load_config(words)
+    if not is_run(given.model):
+        return given
+    run, inherited = Path(given.model).expanduser(), set(_INHERITED)
+    if given.data.model_fields_set & {"name", "source"}:
+        inherited.remove("data")
+    defaults = stored_config(run).model_dump(include=inherited)
+    return load_config(words, defaults=defaults | {"output_dir": str(run / "eval")})

@@ -1,0 +1,48 @@
+"""`larm quickstart`: evaluation, SFT, PPO and evaluation again, then a comparison and a report."""
+
+from pathlib import Path
+
+from larm.common import logging
+from larm.common.config import Config
+from larm.common.run_folder import RunFolder
+from larm.evaluation import comparison
+from larm.evaluation.results import RESULTS, Evaluation
+from larm.evaluation.runner import evaluate
+from larm.reporting.critic_plots import critic_figures
+from larm.reporting.report import write_report
+from larm.training.rl import train_rl
+from larm.training.sft import check_sft_settings, train_sft
+from larm.training.trackers import check_trackers
+
+
+def quickstart(config: Config) -> None:
+    """Stages that have finished are not run again, so the same command continues a stopped run."""
+    check_sft_settings(config)
+    check_trackers(config)
+    with RunFolder(config, "quickstart") as run:
+        run.start()
+
+        def stage(name: str, model: str | Path) -> Config:
+            logging.configure(name)
+            return config.model_copy(
+                update={"output_dir": str(run.path / name), "model": str(model)}
+            )
+
+        trained = run.path / "rl" / "final"
+        before = _evaluated(stage("eval-before", config.model))
+        train_sft(stage("sft", config.model))
+        train_rl(stage("rl", run.path / "sft" / "final"), critic_figures)
+        after = _evaluated(stage("eval-after", trained))
+        run.finish()
+
+    logging.configure("quickstart")
+    logging.console().print(comparison.table(comparison.compare(before, after)))
+    logging.console().print(logging.as_text(f"The trained model is in {trained}"), soft_wrap=True)
+    write_report(run.path)
+
+
+def _evaluated(config: Config) -> Evaluation:
+    folder = Path(str(config.output_dir))
+    if not (folder / RESULTS).exists():
+        evaluate(config)
+    return Evaluation.read(folder)

@@ -1,0 +1,94 @@
+"""What looks wrong with a run, in plain words, and what to try."""
+
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from larm.evaluation.comparison import differences
+from larm.evaluation.scores import mean_score
+from larm.reporting.browser import Census
+from larm.reporting.recorded import Recorded, series
+
+_ENTROPY_LEFT = 0.25
+_CUT_OFF = 0.2
+_FLAT = 0.75
+_REWARD_RISE = 0.02
+# The best of several noisy scores is high by chance, so a fall from it must be larger.
+_FALL_FROM_FIRST, _FALL_FROM_BEST = 0.03, 0.1
+
+
+class Diagnosis(NamedTuple):
+    title: str
+    text: str
+
+
+def diagnose(run: Recorded, census: Census) -> Iterator[Diagnosis]:
+    early, late = _ends(run, "entropy")
+    if late < _ENTROPY_LEFT * early:
+        yield Diagnosis(
+            "Entropy has collapsed",
+            f"It fell from {early:.2f} to {late:.2f} nats a token, so the model tries little that "
+            "is new. Lower rl.learning_rate, or set rl.entropy_coef or rl.kl_coef.",
+        )
+    if (share := _ends(run, "cut_off")[1]) > _CUT_OFF:
+        yield Diagnosis(
+            "Many replies are cut off",
+            f"Lately {share:.0%} reach the length limit. Look whether they repeat themselves; "
+            "if not, raise sampling.max_new_tokens.",
+        )
+    if (share := _ends(run, "flat_groups")[1]) > _FLAT and run.config.rl.samples_per_prompt > 1:
+        yield Diagnosis(
+            "Most groups are flat",
+            f"Lately in {share:.0%} of the groups every reply gets the same reward, which teaches "
+            "nothing. Use tasks that the model sometimes solves, or raise rl.samples_per_prompt.",
+        )
+    yield from _divergence(run)
+    if census.sandbox_errors:
+        yield Diagnosis(
+            "The sandbox failed",
+            f"{census.sandbox_errors:,} replies could not be graded, and were left out. "
+            "Run larm doctor.",
+        )
+    if census.lookup_tables:
+        yield Diagnosis(
+            "Some passing answers look like lookup tables",
+            f"{census.lookup_tables:,} of {census.passed:,} return fixed answers for fixed inputs. "
+            "That is right for some tasks, and for others means that the tests are too few. "
+            "The status filter below shows them.",
+        )
+    if run.after and (seen := run.after.results.get("seen_in_training")):
+        yield Diagnosis(
+            "The score is inflated",
+            f"The model was trained on {len(seen)} of the evaluation's tasks, or on near copies.",
+        )
+    if run.before and run.after and (found := differences(run.before, run.after)):
+        yield Diagnosis("Before and after differ in more than the model", "; ".join(found))
+
+
+def _divergence(run: Recorded) -> Iterator[Diagnosis]:
+    early, late = _ends(run, "reward")
+    scores = [*validation_scores(run).values()]
+    if len(scores) < 2 or late < early + _REWARD_RISE:
+        return
+    for start, fall in ((scores[0], _FALL_FROM_FIRST), (max(scores), _FALL_FROM_BEST)):
+        if scores[-1] < start - fall:
+            yield Diagnosis(
+                "Training reward rises while validation falls",
+                f"Reward went from {early:.2f} to {late:.2f}, but greedy pass@1 on the valid split "
+                f"from {start:.1%} to {scores[-1]:.1%}. The model may be overfitting, or gaming "
+                "the tests. Try an earlier checkpoint or a lower rl.learning_rate.",
+            )
+            return
+
+
+def validation_scores(run: Recorded) -> dict[int, float]:
+    """The metrics have no line for step 0."""
+    start = mean_score(run.validated("greedy").get(0, []))
+    return ({0: start[0]} if start else {}) | series(run.rl_metrics, "valid_pass@1")
+
+
+def _ends(run: Recorded, name: str) -> tuple[float, float]:
+    """The means over the first and the last fifth of the steps."""
+    values = [*series(run.rl_metrics, name).values()] or [0.0]
+    count = max(1, len(values) // 5)
+    return statistics.fmean(values[:count]), statistics.fmean(values[-count:])

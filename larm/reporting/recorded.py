@@ -1,0 +1,75 @@
+"""Finds what a run has recorded so far. Nothing here takes the run's lock or needs torch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from larm.common.config import Config
+from larm.common.errors import UserError
+from larm.common.run_folder import is_run, read_state, reply_files, stored_config
+from larm.common.text_files import read_lines
+from larm.evaluation.results import RESULTS, Evaluation
+from larm.evaluation.scores import Line, read_replies
+
+
+@dataclass(frozen=True)
+class Recorded:
+    path: Path
+    command: str
+    is_finished: bool
+    config: Config
+    sft_metrics: list[dict[str, Any]]
+    rl_metrics: list[dict[str, Any]]
+    rollout_files: dict[int, Path]
+    validations: dict[int, list[Line]]
+    before: Evaluation | None
+    after: Evaluation | None
+
+    @classmethod
+    def read(cls, path: Path) -> "Recorded":
+        state = read_state(path)
+        command = state["command"]
+        if command == "data":
+            raise UserError(f"{path} holds a data set. Name the output_dir of a training run.")
+        sft, rl = (path if command == name else path / name for name in ("sft", "rl"))
+        before, after = {
+            "quickstart": (path / "eval-before", path / "eval-after"),
+            "eval": (path / "step-000000", path),
+        }.get(command, (path / "eval" / "step-000000", path / "eval"))
+        validations = reply_files(rl, "validation")
+        return cls(
+            *(path, command, state["finished_steps"] is not None, stored_config(path)),
+            *(_metrics(sft), _metrics(rl), reply_files(rl, "rollouts")),
+            {step: read_replies(file) for step, file in validations.items()},
+            *(_evaluation(before), _evaluation(after)),
+        )
+
+    def validated(self, decoding: str) -> dict[int, list[Line]]:
+        chosen = {
+            step: [line for line in lines if line["decoding"] == decoding]
+            for step, lines in self.validations.items()
+        }
+        return {step: lines for step, lines in chosen.items() if lines}
+
+
+def series(metrics: list[dict[str, Any]], name: str) -> dict[int, float]:
+    """By step. A metric is absent from the steps that it does not apply to."""
+    return {line["step"]: line[name] for line in metrics if isinstance(line.get(name), int | float)}
+
+
+def _evaluation(folder: Path) -> Evaluation | None:
+    return Evaluation.read(folder) if (folder / RESULTS).exists() else None
+
+
+def _metrics(run: Path) -> list[dict[str, Any]]:
+    path, metrics = run / "metrics.jsonl", []
+    for number, text in enumerate(read_lines(path) if is_run(run) and path.exists() else (), 1):
+        try:
+            line = json.loads(text)
+            metrics.append(line | {"step": int(line["step"])})
+        except (ValueError, TypeError, KeyError, RecursionError):
+            # A last line without its newline is being written just now.
+            if text.strip() and text.endswith("\n"):
+                raise UserError(f"{path}, line {number}: damaged.") from None
+    return metrics

@@ -1,0 +1,130 @@
+"""larm's judge as a reward function for TRL and for verl. Neither imports torch."""
+
+import atexit
+import functools
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from larm.common.config_loading import load_config
+from larm.common.errors import SandboxError, UserError
+from larm.common.records import Task
+from larm.data.builders.detection import layout_of_row
+from larm.data.builders.table_builder import TableBuilder, Unusable
+from larm.data.envs.formats import as_literal
+from larm.data.envs.kodcode_env import KodCodeEnv
+from larm.data.tables import Row
+from larm.sandbox.pool import Sandbox
+
+__all__ = ["compute_score", "trl_reward"]
+
+_envs: dict[tuple[str, ...], KodCodeEnv] = {}
+_lock = threading.Lock()
+
+
+def trl_reward(
+    completions: Sequence[Any], *, larm_settings: Sequence[str] = (), **columns: Any
+) -> list[float | None]:
+    """For `GRPOTrainer` and `RLOOTrainer`, which pass the data set's columns by name.
+
+    A reward is None where the sandbox failed, and TRL then leaves that reply out.
+    """
+    columns = {
+        name: values
+        for name, values in columns.items()
+        if isinstance(values, list | tuple) and len(values) == len(completions)
+    }
+    tasks = [
+        _task({name: values[index] for name, values in columns.items()})
+        for index in range(len(completions))
+    ]
+    env = _env(larm_settings)
+    return [*map(env.reward, env.grade(zip(tasks, map(_text, completions), strict=True)))]
+
+
+def compute_score(
+    data_source: Any,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: Any = None,
+    *,
+    larm_settings: Sequence[str] = (),
+    **_: Any,
+) -> float:
+    """For verl. `ground_truth` is a task's tests, or its whole row, perhaps as JSON.
+
+    verl cannot leave a reply out, so a failure of the sandbox is raised.
+    """
+    row = as_literal(ground_truth) if str(ground_truth).lstrip().startswith("{") else None
+    row = ground_truth if isinstance(ground_truth, Mapping) else row
+    if not (isinstance(row, Mapping) and _has_tests(row)):
+        row = {"test": ground_truth}
+    env = _env(larm_settings)
+    verdict = env.submit(_task(row), solution_str).result()
+    if (reward := env.reward(verdict)) is None:
+        raise SandboxError(f"The sandbox failed: {verdict.detail}")
+    return reward
+
+
+def _has_tests(values: Mapping[str, Any]) -> bool:
+    row = Row.of(values, "ground_truth")
+    return layout_of_row(row).recognises(row)
+
+
+def _task(values: Mapping[str, Any]) -> Task:
+    # pandas, which verl reads its data with, turns lists into arrays.
+    plain = {
+        name: each.tolist() if hasattr(each, "tolist") else each for name, each in values.items()
+    }
+    row = Row.of({"prompt": ""} | plain, "A task given to larm's reward")
+    builder = _builder(layout_of_row(row))
+    for names in builder.GRADING_COLUMNS:
+        row.require(*names, fix="With TRL, leave remove_unused_columns off.")
+    try:
+        return builder.to_task(row, "task")
+    except Unusable as reason:
+        raise UserError(f"{row.place} cannot be graded: {reason}.") from None
+
+
+@functools.cache
+def _builder(layout: type[TableBuilder]) -> TableBuilder:
+    return layout()
+
+
+def _text(completion: Any) -> str:
+    """Of plain text, or of the assistant's last message."""
+    if isinstance(completion, str):
+        return completion
+    said = [
+        each.get("content") for each in completion if each.get("role", "assistant") == "assistant"
+    ]
+    content = (said[-1] if said else None) or ""
+    return content if isinstance(content, str) else "".join(p.get("text") or "" for p in content)
+
+
+def _env(settings: Sequence[str]) -> KodCodeEnv:
+    words = tuple([settings] if isinstance(settings, str) else settings)
+    with _lock:
+        if words not in _envs:
+            config = load_config(words)
+            sandbox = Sandbox(config.sandbox)
+            sandbox.check()
+            _envs[words] = KodCodeEnv(sandbox, config.rl.reward)
+        return _envs[words]
+
+
+@atexit.register
+def _close() -> None:
+    for env in _envs.values():
+        env.sandbox.close()
+
+
+def _forget_after_fork() -> None:
+    """The workers and the threads that feed them are the parent's."""
+    global _lock
+    _lock = threading.Lock()
+    _envs.clear()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

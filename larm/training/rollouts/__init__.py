@@ -1,0 +1,1 @@
+"""Where the learner's data comes from: its own ranks, or workers on Ray."""
