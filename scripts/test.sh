@@ -7,4 +7,5 @@ ruff check
 ruff format --check
 mypy
 lint-imports
-pytest "$@"
+# One thread each: two workers that both spin on every core would crawl.
+OMP_NUM_THREADS=1 pytest -n 2 --dist worksteal "$@"

@@ -97,19 +97,19 @@ def save_tiny_model(folder, architecture="llama", template=CHAT_TEMPLATE, **chan
     return folder
 
 
-def command(*words, ranks=1):
+def command(*words, ranks=1, module="larm"):
     launcher = ["-m", "torch.distributed.run", "--nproc_per_node", str(ranks)] if ranks > 1 else []
     if launcher:
         import socket
 
         with socket.create_server(("127.0.0.1", 0)) as free:
             launcher += ["--master_addr", "127.0.0.1", "--master_port", str(free.getsockname()[1])]
-    return [sys.executable, *launcher, "-m", "larm", *map(str, words)]
+    return [sys.executable, *launcher, "-m", module, *map(str, words)]
 
 
-def run_larm(*words, ranks=1, status=0, cwd=ROOT, **environment):
+def run_larm(*words, ranks=1, status=0, cwd=ROOT, module="larm", **environment):
     result = subprocess.run(
-        command(*words, ranks=ranks),
+        command(*words, ranks=ranks, module=module),
         capture_output=True,
         text=True,
         cwd=cwd,

@@ -24,6 +24,8 @@ def test_help_imports_nothing_heavy():
         ("data data.name=kodcode", "data.source"),
         ("data imports=gone", "cannot import gone"),
         ("eval model=./gone/for/good", "no folder gone/for/good"),
+        ("compare a b", "a holds no results.json"),
+        ("report gone", "gone holds no run.json"),
         ("grade gone.jsonl gone.jsonl --out o", "no file gone.jsonl"),
     ],
 )
@@ -37,7 +39,8 @@ def test_the_quickstart_with_a_users_builder(tiny_model, tmp_path):
     words = [f"model={tiny_model}", f"imports={ROOT}/tests/data/builder_of_a_user.py"]
     words += ["data.name=kodcode", "sampling.max_new_tokens=8", "sft.max_steps=2", "rl.steps=2"]
     output = run_larm("quickstart", *words, cwd=tmp_path).stdout
-    assert "4 test tasks, before and after" in output and "greedy pass@1" in output
+    assert "pass@1 on 4 tasks" in output and "greedy" in output
+    assert "The critic against reality" in (tmp_path / "runs/quickstart/report.html").read_text()
     results = json.loads((tmp_path / "runs/quickstart/eval-after/results.json").read_text())
     assert results["model"].endswith("rl/final")
 

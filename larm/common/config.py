@@ -224,7 +224,7 @@ class RlConfig(Section):
 
 class RayConfig(Section):
     address: str | None = None
-    """`host:port` of a cluster, or `auto`. By default a local Ray is started where one is needed."""
+    """`host:port` of a cluster, or `auto`. By default larm starts a local Ray."""
     rollout_workers: Count = 1
     """With `rl.rollouts=ray`. Each holds a copy of the model."""
     worker_cpus: Count = 1
@@ -232,7 +232,7 @@ class RayConfig(Section):
     worker_gpus: NonNegative | None = None
     """For each rollout worker: by default 1 if the learner is on a GPU, otherwise 0."""
     graders: CountOrZero = 0
-    """Workers that only grade, for any command. With 0, grading is done where replies are sampled."""
+    """Workers that only grade, for any command. With 0, whoever samples also grades."""
     grader_cpus: Count = 1
     """Cores for each grader, which must fit on one node."""
     patience: Positive = 600.0

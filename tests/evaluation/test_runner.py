@@ -6,10 +6,19 @@ from benchmarks.common import all_tasks
 from larm.common.errors import UserError
 from larm.common.records import Completion
 from larm.data.grading import grade_files
+from larm.evaluation.journal import Journal
 from larm.evaluation.runner import evaluate
+from larm.evaluation.settings import evaluation_config
 from larm.models.sampler import Sampler
+from larm.reporting.report import write_report
+from larm.training.rl import train_rl
 from larm.training.sft import train_sft
 from tests.support import configured, read_lines, run_larm, save_tiny_model
+from tests.training.toy import TOY
+
+
+def replies(folder):
+    return [(line["task_id"], line["completion"]) for line in read_lines(folder / "samples.jsonl")]
 
 
 def test_scores_follow_from_the_verdicts(words, task_file, tmp_path, monkeypatch):
@@ -42,10 +51,7 @@ def test_two_processes_give_the_samples_of_one(words, tmp_path, tasks):
     words.append(f"eval.limit={tasks}")
     evaluate(configured(*words, output_dir=tmp_path / "one"))
     run_larm("eval", *words, f"output_dir={tmp_path}/two", ranks=2)
-    one, two = (
-        [(line["task_id"], line["completion"]) for line in read_lines(run / "samples.jsonl")]
-        for run in (tmp_path / "one", tmp_path / "two")
-    )
+    one, two = replies(tmp_path / "one"), replies(tmp_path / "two")
     assert one == two and len(set(two)) == 4 * tasks
 
 
@@ -57,7 +63,7 @@ def test_a_model_without_a_template(words, tmp_path):
 
 def test_tasks_that_were_trained_on_are_pointed_out(words, tmp_path, log):
     train_sft(configured(*words, "sft.max_steps=1", output_dir=tmp_path / "sft"))
-    words.append(f"model={tmp_path}/sft")
+    words.append(f"model={tmp_path}/sft/final")
     assert not evaluate(configured(*words, "eval.split=test", output_dir=tmp_path / "a"))[
         "seen_in_training"
     ]
@@ -69,3 +75,43 @@ def test_an_empty_split_is_an_error(words, tmp_path):
     ratios = ["data.train_ratio=1", "data.valid_ratio=0", "data.test_ratio=0"]
     with pytest.raises(UserError, match=r"data\.test_ratio"):
         evaluate(configured(*words, *ratios, "eval.split=test", output_dir=tmp_path / "eval"))
+
+
+def test_an_interrupted_evaluation_goes_on_where_it_stopped(words, tmp_path, monkeypatch, log):
+    words += ["eval.limit=6", "sampling.batch_size=4"]
+    config, add = configured(*words, output_dir=tmp_path / "run"), Journal.add
+
+    def interrupting(self, rank, lines):
+        add(self, rank, lines)
+        if len(self.read()) == 4:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Journal, "add", interrupting)
+        evaluate(config)
+    with pytest.raises(UserError, match="seed was 0, not 1"):
+        evaluate(config.model_copy(update={"seed": 1}))
+    assert evaluate(config) == evaluate(configured(*words, output_dir=tmp_path / "unbroken"))
+    assert "4 tasks were done before" in log.text
+    assert replies(tmp_path / "run") == replies(tmp_path / "unbroken")
+
+
+def test_a_run_is_scored_at_every_checkpoint_on_its_own_data(words, tmp_path, capsys):
+    words += [*TOY, "rl.save_every=1", "rl.validate_every=0", "rl.keep_checkpoints=9"]
+    run = tmp_path / "run"
+    train_rl(configured(*words, output_dir=run))
+    results = evaluate(evaluation_config([str(run), "eval.limit=3"]))
+    assert [point["step"] for point in results["curve"]] == [0, 1, 2]
+    assert results["data"]["name"] == "toy" and results["decoding"]["max_new_tokens"] == 8
+    assert results["model"].endswith("final") and "{prompt}<|end|>" in results["template"]
+    assert "Step" in capsys.readouterr().out
+    alone = configured(*words, "eval.limit=3", model=run / "checkpoints/step-000001")
+    evaluate(alone.model_copy(update={"output_dir": str(tmp_path / "alone")}))
+    assert replies(tmp_path / "alone") == replies(run / "eval/step-000001") != replies(run / "eval")
+
+    train_rl(configured(*words, "rl.steps=3", output_dir=run))
+    scored = (run / "eval/step-000001/results.json").stat().st_mtime_ns
+    assert len(evaluate(evaluation_config([f"model={run}", "eval.limit=3"]))["curve"]) == 4
+    assert (run / "eval/step-000001/results.json").stat().st_mtime_ns == scored
+    assert "3 tasks of the train split" in write_report(run).read_text()
+    assert evaluation_config([str(run), "data.name=mbpp"]).data.source is None

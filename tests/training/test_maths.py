@@ -19,6 +19,22 @@ def tensors(*values):
     return [torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in values]
 
 
+@given(st.lists(st.lists(st.floats(-1, 1), min_size=1, max_size=4), min_size=1, max_size=5))
+def test_the_group_baseline_is_the_other_replies_mean(group):
+    for index, ours in enumerate(advantages.less_the_others([*map(np.array, group)])):
+        others = [statistics.fmean(each) for each in group[:index] + group[index + 1 :]]
+        baseline = statistics.fmean(others or [0])
+        assert ours.tolist() == pytest.approx([each - baseline for each in group[index]], abs=1e-9)
+
+
+def test_tasks_drawn_but_unused_come_first_after_a_restart():
+    tasks = [Task(str(number), "", "") for number in range(9)]
+    before, after = Curriculum(tasks, 0, True), Curriculum(tasks, 0, True)
+    unused = before.draw(5)[2:]
+    after.restore(before.state(unused))
+    assert after.draw(2) + after.draw(3) == unused + before.draw(2)
+
+
 def test_returns_of_three_tokens():
     assert advantages.gae(1, [0, 0, 0], 1, 1).tolist() == [1, 1, 1]
 

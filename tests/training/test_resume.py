@@ -1,4 +1,5 @@
 import errno
+import random
 import signal
 import subprocess
 import time
@@ -77,12 +78,17 @@ def test_a_full_disk_and_a_damaged_checkpoint_lose_nothing_older(words, tmp_path
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_killed_run_ends_with_the_unbroken_runs_weights(words, tmp_path, ranks):
+    step, delay = random.randint(1, 15), random.random() / 10
+    print(f"Killed {delay} s after step {step}")
     words += ["rl.steps=30", "threads=1"]
     run_larm("rl", *words, f"output_dir={tmp_path}/unbroken", ranks=ranks)
     again = ["rl", *words, f"output_dir={tmp_path}/run"]
     with psutil.Popen(command(*again, ranks=ranks), cwd=ROOT, stderr=subprocess.DEVNULL) as job:
-        while job.poll() is None and not (tmp_path / "run/rollouts/step-000008.jsonl").exists():
-            time.sleep(0.02)
+        while (
+            job.poll() is None and not (tmp_path / f"run/rollouts/step-{step:06d}.jsonl").exists()
+        ):
+            time.sleep(0.005)
+        time.sleep(delay)
         for process in [*(job.children() if ranks > 1 else []), job]:
             process.kill()
     assert not (tmp_path / "run/final").exists()

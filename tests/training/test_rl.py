@@ -3,13 +3,11 @@ import statistics
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from larm.training.rl import train_rl
 from larm.training.sft import train_sft
-from tests.models.reference import relative_error
-from tests.support import configured, read_lines, run_larm
+from tests.support import configured, read_lines
 from tests.training.toy import TOY
 
 
@@ -57,18 +55,3 @@ def test_rl_continues_an_sft_adapter_and_exports_it_merged(words, tiny_model, tm
     merged = load(tmp_path / "rl/final")(ids).logits
     torch.testing.assert_close(merged, trained(ids).logits, atol=1e-4, rtol=0)
     assert (merged - load(tiny_model)(ids).logits).abs().max() > 0.01
-
-
-@pytest.mark.parametrize("prompts", [3, 1])
-def test_two_processes_draw_the_samples_and_find_the_gradient_of_one(words, tmp_path, prompts):
-    words += [*TOY, "rl.steps=1", f"rl.prompts_per_step={prompts}", "rl.samples_per_prompt=16"]
-    train_rl(configured(*words, output_dir=tmp_path / "one"))
-    run_larm("rl", *words, f"output_dir={tmp_path}/two", ranks=2)
-    runs = (tmp_path / "one", tmp_path / "two")
-    one, two = (read_lines(run / "rollouts/step-000001.jsonl") for run in runs)
-    assert one == two and len({line["completion"] for line in two}) == 16 * prompts
-    # After one step, Adam's first moment is a tenth of the gradient.
-    one, two = (load_file(run / "checkpoints/step-000001/optimizer.safetensors") for run in runs)
-    names = [name for name in one if name.endswith("exp_avg")]
-    one, two = (torch.cat([each[name].flatten() for name in names]) for each in (one, two))
-    assert relative_error(two, one) < 1e-5

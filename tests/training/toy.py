@@ -1,6 +1,10 @@
 """A builder with a reward that a tiny model can learn: begin with a letter from a to m."""
 
+import contextlib
+import os
+import time
 from concurrent.futures import Future
+from pathlib import Path
 
 from larm.common.records import Status, Verdict
 from larm.common.registry import registry
@@ -21,6 +25,25 @@ class ToyBuilder(KodCodeBuilder):
         return config
 
     def get_env_cls(self):
+        return ToyEnv
+
+
+@registry.register_builder("toy-failing-on-rank-1")
+class FailingBuilder(ToyBuilder):
+    def get_env_cls(self):
+        if os.environ["RANK"] == "1":
+            raise RuntimeError("the toy broke")
+        return ToyEnv
+
+
+@registry.register_builder("toy-stalling")
+class StallingBuilder(ToyBuilder):
+    """The one process that finds a file `stall` beside the tasks pauses."""
+
+    def get_env_cls(self):
+        with contextlib.suppress(FileNotFoundError):
+            Path(self.config.source).with_name("stall").unlink()
+            time.sleep(1)
         return ToyEnv
 
 

@@ -1,4 +1,4 @@
-"""What the RL loop needs of a source of rollouts, and the source that is the learner's own ranks."""
+"""What the RL loop needs of a source of rollouts, and the local one: the learner's own ranks."""
 
 from dataclasses import dataclass, field
 from typing import Protocol

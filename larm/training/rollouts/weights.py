@@ -11,7 +11,7 @@ Weights = dict[str, tuple[torch.dtype, np.ndarray]]
 
 
 def pack(policy: Any, critic: nn.Module | None, dtype: torch.dtype) -> Weights:
-    """With LoRA, only adapters. All but the critic's head are rounded to `dtype`, as for sampling."""
+    """With LoRA, only adapters. All but the critic's head are rounded to the sampler's `dtype`."""
     packed = {}
     for name, parameter in _trained(policy, critic):
         is_head = name.startswith("critic.") and not name.startswith("critic.trunk.")

@@ -1,0 +1,100 @@
+"""The three critics' explained variance and cost, on the same rollouts of a frozen policy.
+
+Each step's values are taken before the critic learns from that step, on tasks new to it.
+"""
+
+import argparse
+import dataclasses
+import time
+
+import numpy as np
+import torch
+
+from benchmarks.common import kodcode_tasks
+from larm.common.config_loading import load_config
+from larm.common.records import Group
+from larm.data.envs.kodcode_env import KodCodeEnv
+from larm.data.interactions.singleturn_interaction import SingleTurnInteractionManager
+from larm.data.splitting import assign_splits
+from larm.models import linears
+from larm.models.critics import Critic, new_critic
+from larm.models.hardware import Hardware
+from larm.models.loading import find_model, load_model
+from larm.models.packing import Tree
+from larm.models.sampler import Sampler
+from larm.models.scoring import reply_states
+from larm.sandbox.pool import Sandbox
+from larm.training import advantages, batches
+from larm.training.updater import Updater
+
+KINDS = ("head", "lstm", "separate")
+
+
+@torch.no_grad()
+def with_values(group: Group, critic: Critic, tree: Tree, states: torch.Tensor) -> Group:
+    values = critic([tree], states).split([*map(len, tree.replies)])
+    rollouts = [
+        dataclasses.replace(
+            each, completion=dataclasses.replace(each.completion, values=(*row.tolist(),))
+        )
+        for each, row in zip(group.rollouts, values, strict=True)
+    ]
+    return dataclasses.replace(group, rollouts=tuple(rollouts))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--prompts", type=int, default=8)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    args = parser.parse_args()
+    words = ["configs/kodcode-cpu.yaml", f"rl.critic_warmup_steps={args.steps}", *args.settings]
+    configs = {kind: load_config([*words, f"rl.critic={kind}"]) for kind in KINDS}
+    config = configs["head"]
+    hardware, source = Hardware(config), find_model(config.model)
+    policy = load_model(source)
+    torch.manual_seed(config.seed)
+    updaters = {
+        kind: Updater(policy, new_critic(each, policy, source), None, each, hardware)
+        for kind, each in configs.items()
+    }
+    tasks = kodcode_tasks(10_000)
+    splits = assign_splits(tasks, [""] * len(tasks), config.data)
+    tasks = [task for task, split in zip(tasks, splits, strict=True) if split == "train"]
+    seconds = dict.fromkeys(["sample", "policy pass", *KINDS], 0.0)
+    seen: dict[str, list[batches.Sample]] = {kind: [] for kind in KINDS}
+
+    with Sandbox(config.sandbox) as sandbox:
+        sampler = Sampler(policy, source.chat, config.sampling, hardware.dtype)
+        interaction = SingleTurnInteractionManager(sampler, KodCodeEnv(sandbox))
+        groups = interaction.run(tasks[: args.steps * args.prompts], config.rl.samples_per_prompt)
+    seconds["sample"] = interaction.seconds["sample"]
+    for step in range(args.steps):
+        batch = groups[step * args.prompts :][: args.prompts]
+        batch = [g for g in batch if not advantages.is_flat([each.reward for each in g.rollouts])]
+        trees = [Tree(g.prompt_ids, [r.completion.token_ids for r in g.rollouts]) for g in batch]
+        started = time.perf_counter()
+        with torch.no_grad(), linears.for_training(policy):
+            states = [reply_states(policy, [tree]) for tree in trees]
+        seconds["policy pass"] += time.perf_counter() - started
+        for kind, updater in updaters.items():
+            started = time.perf_counter()
+            valued = [
+                with_values(group, updater.critic, tree, each)
+                for group, tree, each in zip(batch, trees, states, strict=True)
+            ]
+            updater.learn(valued)
+            seconds[kind] += time.perf_counter() - started
+            if step >= args.steps // 2:
+                seen[kind] += batches.to_samples(valued, config.rl)
+
+    print({name: round(each / args.steps, 2) for name, each in seconds.items()}, "seconds a step")
+    for kind, samples in seen.items():
+        values = np.concatenate([sample.completion.values for sample in samples])
+        returns = np.concatenate([sample.returns for sample in samples])
+        explained = advantages.explained_variance(values, returns)
+        print(f"{kind}: explains {explained:.3f} over the last half, {len(samples)} replies")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Tests that start Ray. `test_ray.py` runs them where there is no route to the outside."""
+
+import statistics
+import sys
+
+import pytest
+
+from benchmarks import network
+from benchmarks.common import all_tasks
+from benchmarks.ray_training import kill_a_worker
+from larm.cluster import graders
+from larm.cluster.sandboxes import open_sandbox
+from larm.common.errors import UserError
+from larm.data.envs.kodcode_env import KodCodeEnv
+from larm.sandbox.probes import Guard
+from larm.training.interruption import Interrupted
+from larm.training.learner import Learner
+from larm.training.rl import train_rl
+from tests.support import configured, read_lines, run_larm
+from tests.training.toy import TOY
+
+network.require_own_network()
+
+
+@pytest.fixture
+def words(words):
+    return [*words, *TOY, "rl.validate_every=0", "threads=1", "trackers=[]"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The head has no CPUs to give, so every worker is on the other node."""
+    with network.two_nodes(head_cpus=0, other_cpus=3) as address:
+        yield f"ray.address={address}"
+
+
+def rollouts(run):
+    return [read_lines(file) for file in sorted(run.glob("rollouts/*"))]
+
+
+def test_without_staleness_rays_rollouts_are_the_local_ones(words, tmp_path):
+    """On a Ray that larm starts, under two learner ranks."""
+    words += ["rl.steps=4", "lora.rank=2", "rl.critic=lstm"]
+    train_rl(configured(*words, output_dir=tmp_path / "local"))
+    on_ray = ["rl.rollouts=ray", "rl.max_staleness=0", f"output_dir={tmp_path}/ray"]
+    run_larm("rl", *words, *on_ray, ranks=2)
+    assert rollouts(tmp_path / "ray") == rollouts(tmp_path / "local")
+
+
+def test_stale_rollouts_teach_despite_a_dead_a_slow_and_a_stopped_process(
+    words, cluster, task_file, tmp_path, monkeypatch
+):
+    words += [cluster, "rl.rollouts=ray", "ray.rollout_workers=2", "ray.graders=1"]
+    words += [
+        "sampling.max_new_tokens=2",
+        "rl.steps=100",
+        "rl.save_every=10",
+        "data.name=toy-stalling",
+    ]
+    config, learn = configured(*words, output_dir=tmp_path / "run"), Learner.learn
+
+    def troubled(self, groups):
+        if self.step == 10:
+            task_file.with_name("stall").touch()
+        if self.step == 40:
+            kill_a_worker("RolloutWorker")
+        if self.step == 95:
+            raise Interrupted
+        return learn(self, groups)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Learner, "learn", troubled)
+        train_rl(config)
+    train_rl(config.model_copy(update={"ray": configured(cluster).ray}))
+
+    metrics = read_lines(tmp_path / "run/metrics.jsonl")
+    assert [line["step"] for line in metrics] == [*range(1, 101)]
+    assert metrics[0]["reward"] < 0.5 and statistics.fmean(m["reward"] for m in metrics[-5:]) > 0.9
+    assert sum(line["lost_workers"] for line in metrics) == 1
+    assert sum(line["stale_groups"] for line in metrics) > 0
+    steps = rollouts(tmp_path / "run")
+    assert {len(lines) for lines in steps} == {32}
+    assert {line["step"] - 1 - line["policy_version"] for s in steps for line in s} == {0, 1}
+    early = [
+        tuple(line["completion"] for line in s[n : n + 8])
+        for s in steps[:45]
+        for n in (0, 8, 16, 24)
+    ]
+    assert len(set(early)) == len(early)
+
+
+def test_graders_give_the_local_verdicts_though_one_dies(cluster, task_file, sandbox):
+    tasks = all_tasks(task_file)
+    cases = [(task, other.completion) for task in tasks for other in (task, *tasks[:2])]
+    with open_sandbox(configured(cluster, "ray.graders=2")) as spread:
+        assert spread.check() == sandbox.check()
+        statuses = []
+        for verdict in KodCodeEnv(spread).grade(cases):
+            if not statuses:
+                kill_a_worker("Grader")
+            statuses.append(verdict.status)
+    assert statuses == [verdict.status for verdict in KodCodeEnv(sandbox).grade(cases)]
+
+
+def test_asking_for_more_than_the_cluster_has(cluster):
+    config = configured(cluster, "ray.graders=1", "ray.grader_cpus=64", "ray.patience=1")
+    with pytest.raises(UserError, match="1 of 1 graders have not"), open_sandbox(config) as spread:
+        spread.check()
+
+
+def test_an_address_where_nothing_answers():
+    config = configured("ray.address=127.0.0.1:9", "ray.graders=1")
+    with pytest.raises(UserError, match="no Ray cluster answers"), open_sandbox(config):
+        sys.exit("connected")
+
+
+def test_a_node_whose_guards_do_not_hold_is_refused(monkeypatch):
+    monkeypatch.setattr(graders, "try_guards", lambda _: [Guard("no network", False, "")])
+    grader = graders.Grader(configured().sandbox, graders.__version__)
+    with pytest.raises(UserError, match="refused, because these guards do not hold: no network"):
+        grader.ready()

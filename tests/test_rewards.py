@@ -1,0 +1,124 @@
+import json
+import multiprocessing
+import subprocess
+import sys
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import trl
+
+from larm.common.errors import SandboxError, UserError
+from larm.common.records import Status, Verdict
+from larm.data.builders.detection import builder_for
+from larm.rewards import compute_score, trl_reward
+from larm.sandbox.pool import Sandbox
+from tests.support import ROOT, configured, starter_rows
+
+RIGHT, WRONG = "```python\ndef f(x): return 2 * x\n```", "def f(x): return 2"
+TEST = "def test_one(): assert f(1) == 2\ndef test_two(): assert f(2) == 4"
+
+
+@pytest.fixture(scope="module")
+def train_split(task_file):
+    return builder_for(configured(f"data.source={task_file}").data).build("rl")["train"]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        str,
+        lambda text: [{"role": "assistant", "content": text}],
+        lambda text: [{"role": "assistant", "content": [{"type": "text", "text": text}]}],
+    ],
+)
+def test_plain_and_chat_completions(wrap):
+    completions = [wrap(each) for each in (RIGHT, WRONG, "")]
+    assert trl_reward(completions, test=[TEST] * 3, trainer_state=object()) == [1, 0, 0]
+
+
+def test_settings():
+    assert trl_reward([WRONG], test=[TEST], larm_settings=["rl.reward=fraction"]) == [0.5]
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        TEST,
+        "assert f(2) == 4",
+        np.array(["assert f(1) == 2", "assert f(2) == 4"]),
+        json.dumps({"fn_name": "f", "inputs": [[1], [2]], "outputs": [2, 4]}),
+        {"question_id": "1", "test": TEST},
+        json.dumps({"test": TEST}),
+    ],
+    ids=range(6),
+)
+def test_verls_ground_truths(truth):
+    scores = [compute_score("any", each, truth, {"index": 0}) for each in (RIGHT, WRONG)]
+    assert scores == [1, 0]
+
+
+def score_row(row):
+    return compute_score("", row["solution"], row)
+
+
+def test_threads_and_forks():
+    rows = starter_rows(12)
+    rows += [row | {"test": rows[0]["test"]} for row in rows[1:]]
+    with ThreadPoolExecutor(8) as threads:
+        assert [*threads.map(score_row, rows)] == [1] * 12 + [0] * 11
+    with multiprocessing.get_context("fork").Pool(1) as forked:
+        assert forked.map_async(score_row, starter_rows(14)[-2:]).get(60) == [1, 1]
+
+
+def test_a_fault_of_the_sandbox_is_never_a_zero(monkeypatch):
+    fault = Future()
+    fault.set_result(Verdict(Status.SANDBOX_ERROR, detail="it broke"))
+    monkeypatch.setattr(Sandbox, "submit", lambda self, job: fault)
+    assert trl_reward([RIGHT], test=[TEST]) == [None]
+    with pytest.raises(SandboxError, match="it broke"):
+        compute_score("", RIGHT, TEST)
+
+
+def test_a_data_set_without_tests():
+    with pytest.raises(UserError, match="no column test"):
+        trl_reward([RIGHT], answer=["4"])
+
+
+def test_grading_imports_nothing_heavy():
+    program = (
+        "import sys; from larm.rewards import compute_score as score;"
+        "assert score('', 'def f(): return 1', 'assert f() == 1'); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
+    assert not {"torch", "transformers", "datasets", "pyarrow", "numpy", "ray"} & {*modules}
+
+
+@pytest.mark.parametrize(("name", "chat"), [("GRPO", True), ("GRPO", False), ("RLOO", True)])
+def test_trls_trainers_learn_from_it(tiny_model, train_split, tmp_path, name, chat):
+    """A random model passes no test, so the first reply of each pair is swapped for the answer."""
+    answers, rewards = dict(zip(train_split["task_id"], train_split["completion"], strict=True)), []
+
+    def reward(completions, **columns):
+        completions = [*completions]
+        for index in range(0, len(completions), 2):
+            answer = answers[columns["task_id"][index]]
+            completions[index] = [{"role": "assistant", "content": answer}] if chat else answer
+        rewards.append(trl_reward(completions, **columns))
+        return rewards[-1]
+
+    if chat:
+        train_split = train_split.map(
+            lambda r: {"prompt": [{"role": "user", "content": r["prompt"]}]}
+        )
+    settings = getattr(trl, f"{name}Config")(
+        *(str(tmp_path),),
+        max_steps=2, num_generations=2, per_device_train_batch_size=4,
+        max_completion_length=8, use_cpu=True, bf16=False, save_strategy="no",
+    )
+    trainer = getattr(trl, f"{name}Trainer")(
+        str(tiny_model), [reward, trl_reward], settings, train_split
+    )
+    before = trainer.model.lm_head.weight.clone()
+    trainer.train()
+    assert rewards == [[1, 0, 1, 0]] * 2 and not trainer.model.lm_head.weight.equal(before)

@@ -1,0 +1,74 @@
+"""RL on two real CPU ranks, with whole copies of the model and with FSDP2."""
+
+import json
+
+import pytest
+import torch
+from accelerate.commands.config.config_args import load_config_from_file
+from safetensors.torch import load_file
+
+from larm.common.errors import UserError
+from larm.models.hardware import Hardware
+from larm.training.rl import train_rl
+from tests.models.reference import relative_error
+from tests.support import ROOT, configured, read_lines, run_larm
+from tests.training.toy import TOY
+
+FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
+CASES = {
+    "unequal": ["rl.prompts_per_step=3", "rl.micro_batch_tokens=150", "rl.validate_every=1"],
+    "one prompt": ["rl.prompts_per_step=1", "rl.samples_per_prompt=16", "rl.algorithm=grpo"],
+    "separate": ["rl.critic=separate", "rl.kl_coef=0.1", "rl.activation_checkpointing=true"],
+    "lora": ["lora.rank=2", "rl.critic=lstm", "rl.critic_warmup_steps=1"],
+    "only flat": ["data.name=kodcode"],
+}
+
+
+def first_moments(run):
+    """Adam's: a weighted sum of the gradients so far."""
+    state = load_file(run / "checkpoints/step-000002/optimizer.safetensors")
+    moments = [state[name].flatten() for name in sorted(state) if name.endswith("exp_avg")]
+    return torch.cat([torch.ones(1), *moments])
+
+
+def replies(run):
+    files = sorted([*run.glob("rollouts/*"), *run.glob("validation/*")])
+    return [(line["task_id"], line["completion"]) for file in files for line in read_lines(file)]
+
+
+@pytest.mark.parametrize("launch", [{}, FSDP2], ids=["copies", "fsdp2"])
+def test_two_ranks_draw_the_samples_and_find_the_gradients_of_one(words, tmp_path, launch):
+    """The two are also stopped after one step, and continued."""
+    words += [*TOY, "rl.learning_rate=1e-6", "rl.critic_learning_rate=1e-6", "rl.validate_every=0"]
+    runs = [
+        [*words, *case, f"rl.steps={steps}", f"output_dir={tmp_path}/two/{name}"]
+        for name, case in CASES.items()
+        for steps in (1, 2)
+    ]
+    run_larm(json.dumps(runs), ranks=2, module="tests.training.in_turn", **launch)
+    for name, case in CASES.items():
+        one, two = tmp_path / "one" / name, tmp_path / "two" / name
+        train_rl(configured(*words, *case, output_dir=one))
+        assert replies(one) == replies(two) and len(set(replies(two))) >= 32, name
+        assert relative_error(first_moments(two), first_moments(one)) < 1e-5, name
+        finals = [load_file(run / "final/model.safetensors") for run in (one, two)]
+        torch.testing.assert_close(*finals, atol=1e-5, rtol=0)
+        assert read_lines(two / "metrics.jsonl")[0]["seconds_by_rank"].keys() == {"0", "1"}
+
+
+def test_a_rank_that_dies_ends_the_job_with_its_error(words, tmp_path):
+    words += [*TOY, "data.name=toy-failing-on-rank-1", f"output_dir={tmp_path}"]
+    error = run_larm("rl", *words, ranks=2, status=1).stderr
+    assert "[rank 1 rl]" in error and "the toy broke" in error
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp2", "multi-node"])
+def test_accelerate_reads_its_configs(name):
+    config = load_config_from_file(str(ROOT / f"configs/accelerate/{name}.yaml"))
+    assert config.num_processes == 8 * config.num_machines
+
+
+def test_other_kinds_of_sharding_are_refused(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    with pytest.raises(UserError, match="FSDP2 only"):
+        Hardware(configured())
