@@ -2,7 +2,7 @@
 
 Ray reaches for outside addresses, so tests and benchmarks start it nowhere else.
 `python -m benchmarks.network COMMAND...` runs a command in such a namespace.
-Each node has both nodes' addresses on its loopback, and relays the other's ports over a Unix socket.
+Each node has both addresses on its loopback, and relays the other's ports over a Unix socket.
 """
 
 import contextlib

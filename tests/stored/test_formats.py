@@ -1,0 +1,39 @@
+"""What earlier versions stored must open whole in this one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from larm.data.builders.detection import builder_for
+from larm.evaluation.comparison import compare
+from larm.evaluation.results import Evaluation
+from larm.evaluation.runner import evaluate
+from larm.evaluation.settings import evaluation_config
+from larm.reporting.report import write_report
+from larm.training.rl import train_rl
+from tests.support import configured, read_lines
+
+
+@pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("v*")), ids=lambda p: p.name)
+def in_a_copy(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+
+
+def test_the_data_set_opens():
+    splits = builder_for(configured("data.source=data").data).build_tasks("sft")
+    assert [len(tasks) for tasks in splits.values()] == [7, 1, 2]
+    assert all(task.test_info and task.completion for task in splits["train"])
+
+
+def test_the_rl_run_is_reported_and_continued(log):
+    assert "The critic against reality" in write_report(Path("rl")).read_text()
+    train_rl(configured("rl/config.yaml", "rl.steps=3"))
+    assert "Continuing from rl/checkpoints/step-000002" in log.text
+    assert [line["step"] for line in read_lines(Path("rl/metrics.jsonl"))] == [1, 2, 3]
+
+
+def test_the_sft_run_is_evaluated_and_compared_with_the_stored_results():
+    assert len(evaluate(evaluation_config(["sft", "eval.samples=2"]))["curve"]) == 2
+    comparisons = compare(Evaluation.read(Path("eval")), Evaluation.read(Path("sft/eval")))
+    assert [len(each.gains) for each in comparisons] == [2, 2]
