@@ -113,8 +113,13 @@ def test_trls_trainers_learn_from_it(tiny_model, train_split, tmp_path, name, ch
         )
     settings = getattr(trl, f"{name}Config")(
         *(str(tmp_path),),
-        max_steps=2, num_generations=2, per_device_train_batch_size=4,
-        max_completion_length=8, use_cpu=True, bf16=False, save_strategy="no",
+        max_steps=2,
+        num_generations=2,
+        per_device_train_batch_size=4,
+        max_completion_length=8,
+        use_cpu=True,
+        bf16=False,
+        save_strategy="no",
     )
     trainer = getattr(trl, f"{name}Trainer")(
         str(tiny_model), [reward, trl_reward], settings, train_split

@@ -38,8 +38,8 @@ def curves(run: Recorded) -> Iterator[tuple[str, Figure]]:
         yield f"Checkpoints' pass@1 on the {run.after.results['split']} split", _scores(points)
     for title, lines in {
         "KL divergence, nats a token": {
-            "from the start": of("kl"),
-            "of an update": of("approx_kl"),
+            "from the start": of("kl") or ({0: 0.0} | of("valid_kl") if of("valid_kl") else {}),
+            "within a step": of("approx_kl"),
         },
         "Entropy, nats a token": {"": of("entropy")},
         "Reply length, tokens": {"": of("reply_tokens")},

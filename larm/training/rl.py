@@ -13,7 +13,7 @@ from larm.common.logging import Progress, format_metrics, logger
 from larm.common.records import Group, Status, Task
 from larm.data.preparation import fixed_sample
 from larm.data.task_rows import content_id
-from larm.evaluation.scores import Line, required_score, rollout_lines
+from larm.evaluation.scores import Line, rollout_lines
 from larm.models import provenance
 from larm.models.stage import Stage, open_stage
 from larm.training import advantages, checkpoints
@@ -134,15 +134,14 @@ class RlRun:
 
     def _validate(self) -> dict[str, float]:
         stage, step = self._stage, self._learner.step
-        lines = validate(stage, self._learner, self._valid)
+        lines, metrics = validate(stage, self._learner, self._valid)
         if stage.hardware.is_main:
             stage.run.record_replies("validation", step, lines)
         if self._draw and self._trackers.started:
             self._trackers.log_figures(self._draw(lines, self._rl.gamma), step)
-        score, _ = required_score([line for line in lines if line["decoding"] == "greedy"])
-        if step and score > self._best["valid_pass@1"]:
-            self._best = {"step": step, "valid_pass@1": score}
-        return {"valid_pass@1": score}
+        if step and metrics["valid_pass@1"] > self._best["valid_pass@1"]:
+            self._best = {"step": step, "valid_pass@1": metrics["valid_pass@1"]}
+        return metrics
 
     def _save(self) -> None:
         stage, best = self._stage, self._best

@@ -33,6 +33,7 @@ def test_what_a_run_leaves(words, tmp_path):
     train_rl(configured(*words, *more, output_dir=tmp_path))
     metrics = read_lines(tmp_path / "metrics.jsonl")
     assert [line["step"] for line in metrics if "valid_pass@1" in line] == [2, 4, 5]
+    assert metrics[-1]["valid_kl"] < 1e-7  # Every group was flat.
     for line in metrics:
         rollouts = read_lines(tmp_path / f"rollouts/step-{line['step']:06d}.jsonl")
         assert len(rollouts) == 32 and rollouts[0].keys() >= {"completion", "status", "reward"}

@@ -29,6 +29,7 @@ def test_tensorboard_has_every_step_once_and_the_critics_pictures(words, tmp_pat
     assert "seconds_by_rank.0.learn" in logged.Tags()["scalars"]
     for name in ("task-1", "calibration", "replay"):
         assert [each.step for each in logged.Images(f"critic/{name}")] == [0, 2, 3]
+    assert 0 < metrics[1]["valid_kl"] < metrics[2]["valid_kl"]
     sampled = read_lines(tmp_path / "validation/step-000003.jsonl")[-1]
     sizes = {len(sampled[key]) for key in ("tokens", "values", "entropy")}
     assert sizes == {sampled["completion_tokens"]}

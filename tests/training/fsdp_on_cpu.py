@@ -1,0 +1,25 @@
+"""Imported by a test's ranks. accelerate offers FSDP2 only on GPUs, though PyTorch has it on CPUs."""
+
+import torch
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
+from torch.distributed.fsdp import FSDPModule
+
+from larm.training import sft
+
+_init, _trained_model = AcceleratorState.__init__, sft._trained_model
+
+
+def init(self, *arguments, fsdp_plugin=None, **options):
+    _init(self, *arguments, fsdp_plugin=fsdp_plugin, **options)
+    if fsdp_plugin:
+        self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+        self.device = torch.device("cpu")
+
+
+def trained_model(stage, trainer):
+    assert isinstance(trainer.model, FSDPModule)
+    return _trained_model(stage, trainer)
+
+
+AcceleratorState.__init__, sft._trained_model = init, trained_model
