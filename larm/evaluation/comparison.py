@@ -94,10 +94,10 @@ def compare_folders(first: Path, second: Path) -> None:
     counts = [len(task_scores(each.samples)) for each in (before, after)]
     if shared < max(counts):
         logger.warning("Of %d and %d tasks, the %d in both are compared.", *counts, shared)
-    for name, each in (("Before", before), ("After", after)):
-        console().print(as_text(f"{name}: {each.results.get('model')}"), soft_wrap=True)
-        if seen := each.results.get("seen_in_training"):
-            logger.warning("%s was trained on %d of its tasks.", each.results["model"], len(seen))
+    for name, side in (("Before", before), ("After", after)):
+        console().print(as_text(f"{name}: {side.results.get('model')}"), soft_wrap=True)
+        if seen := side.results.get("seen_in_training"):
+            logger.warning("%s was trained on %d of its tasks.", side.results["model"], len(seen))
     console().print(table(comparisons))
     for each in comparisons:
         for outcome, tasks in (("Won", each.won), ("Lost", each.lost)):

@@ -138,9 +138,13 @@ class _Evaluator:
         done = hardware.from_main(journal.read)
         if done:
             logger.info("%s: %d tasks were done before.", title, len(done))
+        left = [task for task in self._tasks if task.task_id not in done]
         groups = sample_and_grade(
-            *(stage, stage.interaction(model, sampling)),
-            *([task for task in self._tasks if task.task_id not in done], samples, title),
+            stage,
+            stage.interaction(model, sampling),
+            left,
+            samples,
+            title,
             keep=lambda group: journal.add(hardware.rank, sample_lines(group)),
         )
         done |= {group.task.task_id: sample_lines(group) for group in groups}

@@ -63,8 +63,7 @@ def failure_kind(line: Line) -> str:
         return "cut off"
     if line["status"] not in (Status.FAILED, Status.ERROR):
         return line["status"].replace("_", " ")
-    first = next(iter(line["failures"].values()), line["detail"])
-    exception = _EXCEPTION.search(first.partition("\n")[0])
+    exception = _EXCEPTION.search(line["detail"].partition("\n")[0])
     return exception[0] if exception and exception[0] != "AssertionError" else "wrong answer"
 
 

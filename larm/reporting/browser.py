@@ -73,11 +73,11 @@ def take_census(run: Recorded) -> Census:
     lines = _load(sources, wanted)
     room, chosen = _MOST_BYTES, {}
     for entry in wanted:
-        group = _group_to_show(sources[entry.source], lines[entry])
-        room -= len(htmlsafe_json_dumps(group))
+        displayed = _group_to_show(sources[entry.source], lines[entry])
+        room -= len(htmlsafe_json_dumps(displayed))
         if room < 0:
             break
-        chosen[entry.source, entry.place] = group
+        chosen[entry.source, entry.place] = displayed
     census.groups = [chosen[key] for key in sorted(chosen)]
     return census
 
@@ -122,7 +122,7 @@ def _ranked(entries: list[_Entry]) -> list[_Entry]:
 
 
 def _load(sources: Sequence[_Source], entries: Sequence[_Entry]) -> dict[_Entry, list[Line]]:
-    loaded = {}
+    loaded: dict[_Entry, list[Line]] = {}
     by_source = sorted(entries, key=lambda entry: entry.source)
     for number, wanted in itertools.groupby(by_source, lambda entry: entry.source):
         groups = _groups(sources[number].read())
@@ -142,13 +142,16 @@ def _group_to_show(source: _Source, lines: list[Line]) -> dict[str, Any]:
                 "tests": f"{line['tests_passed']} of {line['tests_total']} tests",
                 "cut_off": line["stop_reason"] == "length",
                 "text": highlighted(line["completion"]),
-                "failures": [
-                    [shown(name), shown(message)]
-                    for name, message in [*line["failures"].items()][:_FAILURES_SHOWN]
-                ]
-                or [["", shown(line["detail"])]] * bool(line["detail"]),
+                "failures": [[shown(name), shown(why)] for name, why in _failures(line)],
                 "output": shown(line["output"]),
             }
             for line in lines
         ],
     }
+
+
+def _failures(line: Line) -> list[tuple[str, str]]:
+    """Where the code broke or ran out of time, its tests all just say that they did not finish."""
+    if line["status"] == Status.FAILED and line["failures"]:
+        return [*line["failures"].items()][:_FAILURES_SHOWN]
+    return [("", line["detail"])] if line["detail"] else []

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -61,7 +62,7 @@ def along_the_reply(group: Sequence[Line], gamma: float) -> Figure:
     charts.add_legend(value)
     for passed, colour, marker in ((True, charts.GREEN, "o"), (False, charts.RED, "x")):
         lengths = [len(line["values"]) for line in group if line["passed"] == passed]
-        ends.scatter(lengths, [passed] * len(lengths), 22, colour, marker, alpha=0.8)
+        ends.scatter(lengths, [passed] * len(lengths), 22, colour, marker=marker, alpha=0.8)
     ends.set(ylabel="ends", ylim=(-0.6, 1.6), yticks=[0, 1], yticklabels=["fail", "pass"])
     _band(entropy, [line["entropy"] for line in group], charts.ORANGE)
     entropy.set(xlabel="token of the reply", ylabel="entropy", ylim=(0, None))
@@ -104,7 +105,11 @@ def _replay(lines: Sequence[Line]) -> Figure:
     figure = Figure(tuple(inches), dpi=150)
     FigureCanvasAgg(figure)
     panel, values = figure.add_axes((0, 0, 1, 1)), np.full((height, width), np.nan)
-    font = {"family": "DejaVu Sans Mono", "size": _REPLAY_POINTS, "parse_math": False}
+    font: dict[str, Any] = {
+        "family": "DejaVu Sans Mono",
+        "size": _REPLAY_POINTS,
+        "parse_math": False,
+    }
     for side, rows in enumerate(sides):
         left = side * (_REPLAY_COLUMNS + 2) + 1
         for number, row in enumerate(rows):

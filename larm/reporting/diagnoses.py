@@ -76,7 +76,8 @@ def _divergence(run: Recorded) -> Iterator[Diagnosis]:
                 "Training reward rises while validation falls",
                 f"Reward went from {early:.2f} to {late:.2f}, but greedy pass@1 on the valid split "
                 f"from {start:.1%} to {scores[-1]:.1%}. The model may be overfitting, or gaming "
-                "the tests. Try an earlier checkpoint or a lower rl.learning_rate.",
+                "the tests, though the prioritised curriculum also raises the reward. "
+                "Try an earlier checkpoint or a lower rl.learning_rate.",
             )
             return
 

@@ -31,7 +31,7 @@ def group(task, statuses, text=None):
         message = text or "AssertionError\nassert f() == 4\nthe solution returned 5"
         outcome = Outcome("test_four", status is Status.PASSED, message)
         reward = None if status is Status.SANDBOX_ERROR else float(outcome.passed)
-        verdict = Verdict(status, (outcome,), output=text or "")
+        verdict = Verdict(status, (outcome,), message * (not outcome.passed), text or "")
         return Rollout(Completion((1, 2), (0, 0), reply, "eos"), verdict, reward)
 
     return Group(task, (), tuple(map(rollout, statuses)))

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from larm.common.records import Status
 from larm.reporting.highlighting import shown
 from larm.reporting.report import write_report
 from tests.reporting.made_up import HOSTILE, TASKS, made_up_run
@@ -38,13 +37,13 @@ def open_report(chromium):
 
 
 def test_the_filters_and_controls(open_report, tmp_path):
-    page = open_report(made_up_run(tmp_path, status=Status.TIMEOUT))
+    page = open_report(made_up_run(tmp_path))
     count, cards = page.locator("#count"), page.locator("#found article")
     expect(count).to_have_text("1 to 8 of 348")
     page.select_option("#step", "3")
     page.click("#next")
     expect(count).to_have_text("9 to 16 of 32")
-    page.select_option("#status", "timeout")
+    page.select_option("#status", "failed")
     expect(count).to_have_text("1 to 8 of 16")
     page.fill("#task", "task-2")
     expect(cards).to_have_count(4)

@@ -1,4 +1,4 @@
-"""Imported by a test's ranks. accelerate offers FSDP2 only on GPUs, though PyTorch has it on CPUs."""
+"""For a test's ranks: accelerate offers FSDP2 only on GPUs, though PyTorch has it on CPUs."""
 
 import torch
 from accelerate import DistributedType
