@@ -56,8 +56,8 @@ def compute_score(
 
     verl cannot leave a reply out, so a failure of the sandbox is raised.
     """
-    row = as_literal(ground_truth) if str(ground_truth).lstrip().startswith("{") else None
-    row = ground_truth if isinstance(ground_truth, Mapping) else row
+    is_object = isinstance(ground_truth, str) and ground_truth.lstrip().startswith("{")
+    row = as_literal(ground_truth) if is_object else ground_truth
     if not (isinstance(row, Mapping) and _has_tests(row)):
         row = {"test": ground_truth}
     env = _env(larm_settings)

@@ -20,7 +20,8 @@ WORKER_LOST = (
     ray.exceptions.OutOfMemoryError,
     ray.exceptions.ObjectLostError,
 )
-"""After one of these, Ray starts the worker again, and its work can be done again."""
+"""We replace a lost worker ourselves. Were Ray to restart it, calls to it would wait for that,
+perhaps for ever, though other workers could take them."""
 ATTEMPTS = 4
 
 _SECONDS_BETWEEN_NOTES = 60
@@ -51,16 +52,6 @@ def connected(config: Config) -> Iterator[None]:
         ray.shutdown()
 
 
-def spawn(cls: type, *arguments: Any, **options: Any) -> Any:
-    """An actor that Ray starts again whenever it dies. Its calls then fail, for us to repeat."""
-    return ray.remote(cls).options(max_restarts=-1, **options).remote(*arguments)
-
-
-def when_ready(actor: Any) -> Any:
-    """Unlike other calls, this one waits for an actor that is being started again."""
-    return actor.ready.options(max_task_retries=ATTEMPTS).remote()
-
-
 def result_of(call: Any) -> Any:
     try:
         return ray.get(call)
@@ -71,7 +62,7 @@ def result_of(call: Any) -> Any:
 
 
 def await_start(calls: Sequence[Any], what: str, patience: float) -> list[Any]:
-    """The results of `when_ready` calls. The first to fail ends the wait."""
+    """The results of calls to new workers. The first to fail ends the wait."""
     deadline, waiting = time.monotonic() + patience, list(calls)
     while waiting:
         timeout = max(0, min(_SECONDS_BETWEEN_NOTES, deadline - time.monotonic()))

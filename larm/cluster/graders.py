@@ -61,26 +61,16 @@ class RaySandbox(Sandbox):
     def __init__(self, config: Config) -> None:
         settings, slots = config.ray, config.ray.grader_cpus * _JOBS_PER_CORE
         super().__init__(config.sandbox.model_copy(update={"workers": settings.graders * slots}))
-        self._patience = settings.patience
-        self._graders = [
-            connection.spawn(
-                Grader,
-                config.sandbox.model_copy(update={"workers": settings.grader_cpus}),
-                __version__,
-                name=f"grader-{number}",
-                get_if_exists=True,
-                num_cpus=settings.grader_cpus,
-                max_concurrency=slots,
-            )
-            for number in range(settings.graders)
-        ]
-        self._free: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        for grader in self._graders * slots:
-            self._free.put(grader)
+        self._settings = settings
+        self._graders = [self._find_or_start(number) for number in range(settings.graders)]
+        self._free: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        for slot in range(self.workers):
+            self._free.put(slot % settings.graders)
 
     def check(self) -> str:
-        calls = [connection.when_ready(grader) for grader in self._graders]
-        return ", ".join(sorted(set(connection.await_start(calls, "graders", self._patience))))
+        calls = [grader.ready.remote() for grader in self._graders]
+        isolations = connection.await_start(calls, "graders", self._settings.patience)
+        return ", ".join(sorted(set(isolations)))
 
     def close(self) -> None:
         for _ in range(self.workers):
@@ -91,29 +81,33 @@ class RaySandbox(Sandbox):
         cause = ""
         # A grader's death can fail every one of its slots before that is known.
         for _ in range(connection.ATTEMPTS + self.workers):
-            grader = self._free_grader()
+            number = self._take_slot()
             try:
-                verdict = connection.result_of(grader.grade.remote(job))
+                verdict = connection.result_of(self._graders[number].grade.remote(job))
             except connection.WORKER_LOST as error:
                 cause = connection.last_line(error)
                 logger.warning("A grader was lost, so its job is run again: %s", cause)
-                back = connection.when_ready(grader).future()
-                back.add_done_callback(lambda _, grader=grader: self._free.put(grader))
-            except BaseException:
-                self._free.put(grader)
-                raise
-            else:
-                self._free.put(grader)
-                return verdict
+                self._free_once_replaced(number)
+                continue
+            self._free.put(number)
+            return verdict
         return Verdict(Status.SANDBOX_ERROR, detail=cause)
 
-    def _free_grader(self) -> Any:
+    def _take_slot(self) -> int:
         try:
-            grader = self._free.get(timeout=self._patience)
+            number = self._free.get(timeout=self._settings.patience)
         except queue.Empty:
-            raise SandboxError(
-                "Every grader is lost, and none came back in ray.patience."
-            ) from None
-        if grader is None:
+            raise SandboxError("No grader has been free for ray.patience seconds.") from None
+        if number is None or self._closed:
             raise SandboxError("The sandbox has been closed.")
-        return grader
+        return number
+
+    def _free_once_replaced(self, number: int) -> None:
+        self._graders[number] = grader = self._find_or_start(number)
+        grader.ready.remote().future().add_done_callback(lambda _: self._free.put(number))
+
+    def _find_or_start(self, number: int) -> Any:
+        cpus = self._settings.grader_cpus
+        actor = ray.remote(num_cpus=cpus, max_concurrency=cpus * _JOBS_PER_CORE)(Grader)
+        named = actor.options(name=f"grader-{number}", get_if_exists=True)
+        return named.remote(self.config.model_copy(update={"workers": cpus}), __version__)

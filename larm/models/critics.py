@@ -65,6 +65,9 @@ class SeparateCritic(HeadCritic):
     def __init__(self, width: int, trunk: Any) -> None:
         super().__init__(width)
         self.trunk = trunk
+        unused = trunk.get_output_embeddings()
+        if unused.weight is not trunk.get_input_embeddings().weight:
+            unused.requires_grad_(False)
 
     def states(self, trees: Sequence[Tree], policy_states: Tensor) -> Tensor:
         return reply_states(self.trunk, trees)

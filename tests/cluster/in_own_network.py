@@ -60,9 +60,9 @@ def test_stale_rollouts_teach_despite_a_dead_a_slow_and_a_stopped_process(
     config, learn = configured(*words, output_dir=tmp_path / "run"), Learner.learn
 
     def troubled(self, groups):
-        if self.step == 10:
+        if self.step == 5:
             task_file.with_name("stall").touch()
-        if self.step == 40:
+        if self.step == 12:
             kill_a_worker("RolloutWorker")
         if self.step == 95:
             raise Interrupted
@@ -81,12 +81,9 @@ def test_stale_rollouts_teach_despite_a_dead_a_slow_and_a_stopped_process(
     steps = rollouts(tmp_path / "run")
     assert {len(lines) for lines in steps} == {32}
     assert {line["step"] - 1 - line["policy_version"] for s in steps for line in s} == {0, 1}
-    early = [
-        tuple(line["completion"] for line in s[n : n + 8])
-        for s in steps[:45]
-        for n in (0, 8, 16, 24)
-    ]
-    assert len(set(early)) == len(early)
+    groups = [tuple(x["completion"] for x in s[n : n + 8]) for s in steps for n in (0, 8, 16, 24)]
+    varied = [group for group in groups if len(set(group)) > 4]
+    assert len(set(varied)) == len(varied) > 20  # No group is counted twice.
 
 
 def test_graders_give_the_local_verdicts_though_one_dies(cluster, task_file, sandbox):

@@ -3,7 +3,6 @@
 Run it when a format version is raised. The older folders are never changed.
 """
 
-import contextlib
 import shutil
 import sys
 from pathlib import Path
@@ -24,7 +23,7 @@ def main(folder):
     folder.mkdir()
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "head_dim": 2}
     support.save_tiny_model(folder / "model", **sizes, tie_word_embeddings=True)
-    support.write_lines(folder / "tasks.jsonl", support.starter_rows(10))
+    support.write_lines(folder / "tasks.jsonl", support.starter_rows(16))
     for command in COMMANDS:
         name, *words = command.split()
         support.run_larm(name, *SHARED.split(), *words, cwd=folder)
@@ -33,10 +32,8 @@ def main(folder):
     for path in folder.rglob("*"):
         if path.name == ".lock":
             path.unlink()
-        elif path.suffix in (".json", ".yaml"):
-            with contextlib.suppress(UnicodeError):
-                if f"{folder}/" in (text := path.read_text()):
-                    path.write_text(text.replace(f"{folder}/", ""))
+        elif path.suffix in (".json", ".yaml") and f"{folder}/" in (text := path.read_text()):
+            path.write_text(text.replace(f"{folder}/", ""))
 
 
 if __name__ == "__main__":

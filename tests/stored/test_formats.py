@@ -22,7 +22,7 @@ def in_a_copy(request, tmp_path, monkeypatch):
 
 def test_the_data_set_opens():
     splits = builder_for(configured("data.source=data").data).build_tasks("sft")
-    assert [len(tasks) for tasks in splits.values()] == [7, 1, 2]
+    assert [len(tasks) for tasks in splits.values()] == [9, 2, 5]
     assert all(task.test_info and task.completion for task in splits["train"])
 
 
@@ -36,4 +36,4 @@ def test_the_rl_run_is_reported_and_continued(log):
 def test_the_sft_run_is_evaluated_and_compared_with_the_stored_results():
     assert len(evaluate(evaluation_config(["sft", "eval.samples=2"]))["curve"]) == 2
     comparisons = compare(Evaluation.read(Path("eval")), Evaluation.read(Path("sft/eval")))
-    assert [len(each.gains) for each in comparisons] == [2, 2]
+    assert [len(each.gains) for each in comparisons] == [5, 5]

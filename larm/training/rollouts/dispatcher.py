@@ -1,5 +1,6 @@
 """Keeps the rollout workers busy, and their groups in a bounded buffer. First rank only."""
 
+import functools
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -38,14 +39,13 @@ class Dispatcher:
     def __init__(self, config: Config, curriculum: Curriculum, gpus: float) -> None:
         self._config = config
         self._curriculum = curriculum
-        arguments = (RolloutWorker, config, os.getcwd(), __version__)
-        self._workers = [
-            connection.spawn(*arguments, num_cpus=config.ray.worker_cpus, num_gpus=gpus)
-            for _ in range(config.ray.rollout_workers)
-        ]
-        calls = [connection.when_ready(worker) for worker in self._workers]
+        actor = ray.remote(num_cpus=config.ray.worker_cpus, num_gpus=gpus)(RolloutWorker)
+        self._new_worker = functools.partial(actor.remote, config, os.getcwd(), __version__)
+        self._workers = [self._new_worker() for _ in range(config.ray.rollout_workers)]
+        calls = [worker.ready.remote() for worker in self._workers]
         connection.await_start(calls, "rollout workers", config.ray.patience)
-        self._restarting: dict[Any, Any] = {}
+        self._starting: dict[Any, Any] = {}
+        self._failed_starts = 0
         self._waiting: list[_Assignment] = []
         self._under_way: dict[Any, _Assignment] = {}
         self._buffer: dict[tuple[int, int], Group] = {}
@@ -57,11 +57,13 @@ class Dispatcher:
         while True:
             self._assign()
             has_enough = len(self._buffer) >= request.groups
-            calls = [*self._under_way, *self._restarting]
+            calls = [*self._under_way, *self._starting]
             is_stuck = not self._under_way
             timeout = 0 if has_enough else self._config.ray.patience if is_stuck else None
             done, _ = ray.wait(calls, timeout=timeout) if calls else ([], [])
-            if done:
+            if done and done[0] in self._starting:
+                self._welcome(done[0])
+            elif done:
                 counts["lost_workers"] += self._receive(done[0])
             elif has_enough:
                 return [
@@ -102,36 +104,44 @@ class Dispatcher:
                 self._waiting.append(_Assignment(order, start + first))
 
     def _assign(self) -> None:
-        living = [each for each in self._workers if each not in self._restarting.values()]
-        while living and self._waiting:
+        while self._workers and self._waiting:
             load = Counter(each.worker for each in self._under_way.values())
-            assignment, worker = self._waiting.pop(0), min(living, key=load.__getitem__)
+            assignment, worker = self._waiting.pop(0), min(self._workers, key=load.__getitem__)
             call = worker.roll_out.remote(assignment.order)
             self._under_way[call] = replace(assignment, worker=worker)
 
+    def _welcome(self, call: Any) -> None:
+        worker = self._starting.pop(call)
+        try:
+            connection.result_of(call)
+        except connection.WORKER_LOST as error:
+            self._failed_starts += 1
+            self._replace(worker, self._failed_starts, error)
+        else:
+            self._failed_starts = 0
+            self._workers.append(worker)
+
     def _receive(self, call: Any) -> bool:
         """Returns whether a worker has been found dead."""
-        if call in self._restarting:
-            del self._restarting[call]
-            connection.await_start([call], "rollout workers", self._config.ray.patience)
-            return False
         assignment = self._under_way.pop(call)
         try:
             groups = connection.result_of(call)
         except connection.WORKER_LOST as error:
-            return self._do_again(assignment, connection.last_line(error))
+            self._waiting.append(replace(assignment, attempts=assignment.attempts + 1))
+            if assignment.worker not in self._workers:
+                return False
+            self._workers.remove(assignment.worker)
+            self._replace(assignment.worker, assignment.attempts + 1, error)
+            return True
         for place, group in enumerate(groups, assignment.place):
             self._buffer[group.policy_version, place] = group
         return False
 
-    def _do_again(self, assignment: _Assignment, cause: str) -> bool:
-        if assignment.attempts + 1 >= connection.ATTEMPTS:
+    def _replace(self, lost: Any, attempts: int, error: Exception) -> None:
+        cause = connection.last_line(error)
+        if attempts >= connection.ATTEMPTS:
             raise LarmError(f"Rollout workers keep dying: {cause}")
-        self._waiting.append(replace(assignment, attempts=assignment.attempts + 1))
-        if assignment.worker in self._restarting.values():
-            return False
-        logger.warning(
-            "A rollout worker was lost. It is replaced, and its work done again: %s", cause
-        )
-        self._restarting[connection.when_ready(assignment.worker)] = assignment.worker
-        return True
+        logger.warning("Replacing a rollout worker, and doing its work again: %s", cause)
+        ray.kill(lost)  # It may only be out of reach, and still hold its GPU.
+        worker = self._new_worker()
+        self._starting[worker.ready.remote()] = worker
