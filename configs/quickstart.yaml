@@ -9,7 +9,7 @@ data:
 sampling:
   max_new_tokens: 96
 sft:
-  max_steps: 40
+  max_steps: 30
   per_device_train_batch_size: 4
   learning_rate: 5e-5
   train_sampling_strategy: group_by_length

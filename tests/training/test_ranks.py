@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from larm.common.errors import UserError
 from larm.models.hardware import Hardware
 from larm.training.rl import train_rl
+from larm.training.sft import train_sft
 from tests.models.reference import relative_error
 from tests.support import ROOT, configured, read_lines, run_larm
 from tests.training.toy import TOY
@@ -72,3 +73,13 @@ def test_other_kinds_of_sharding_are_refused(monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     with pytest.raises(UserError, match="FSDP2 only"):
         Hardware(configured())
+
+
+def test_sft_with_fsdp2_ends_with_the_weights_of_one_process(words, tmp_path):
+    words += ["sft.max_steps=1", "sft.learning_rate=1e-2", "sft.optim=sgd"]
+    train_sft(configured(*words, "sft.per_device_train_batch_size=8", output_dir=tmp_path / "one"))
+    words += ["imports=tests.training.fsdp_on_cpu", f"output_dir={tmp_path}/two"]
+    run_larm("sft", *words, ranks=2, FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP", **FSDP2)
+    folders = ("one/final", "two/final", "two/checkpoints/checkpoint-1")
+    one, *two = (load_file(tmp_path / each / "model.safetensors") for each in folders)
+    torch.testing.assert_close(two, [one, one], atol=1e-6, rtol=0)
