@@ -1,7 +1,6 @@
 """For a test's ranks: accelerate offers FSDP2 only on GPUs, though PyTorch has it on CPUs."""
 
-import torch
-from accelerate import DistributedType
+from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import FSDPModule
 
@@ -14,7 +13,7 @@ def init(self, *arguments, fsdp_plugin=None, **options):
     _init(self, *arguments, fsdp_plugin=fsdp_plugin, **options)
     if fsdp_plugin:
         self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-        self.device = torch.device("cpu")
+        PartialState().distributed_type = DistributedType.FSDP
 
 
 def trained_model(stage, trainer):
