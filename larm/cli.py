@@ -83,7 +83,7 @@ def rl(settings: Settings = None) -> None:
 
 @app.command("eval")
 def evaluate(settings: Settings = None) -> None:
-    """Measure pass@k of a model, or, given a run's folder, of each of its checkpoints."""
+    """Measure pass@k of a model, or of each checkpoint of a run: larm eval RUN_DIR."""
     config = _configure("eval", settings)
     from larm.evaluation.runner import evaluate
 

@@ -39,7 +39,7 @@ def _machine(config: Config) -> dict[str, str]:
         "CPU": f"{os.cpu_count()} cores, {memory / 2**30:.0f} GB of memory",
     }
     if not importlib.util.find_spec("torch"):
-        return facts | {"torch": "not installed: data and grade work, training does not"}
+        return facts | {"torch": "not installed: grading works, training does not"}
     import torch
 
     from larm.models.hardware import Hardware

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from larm.common import logging
 from larm.common.config import Config
-from larm.common.run_folder import RunFolder
+from larm.common.run_folder import EVAL_AFTER, EVAL_BEFORE, RunFolder
 from larm.evaluation import comparison
 from larm.evaluation.results import RESULTS, Evaluation
 from larm.evaluation.runner import evaluate
@@ -29,10 +29,10 @@ def quickstart(config: Config) -> None:
             )
 
         trained = run.path / "rl" / "final"
-        before = _evaluated(stage("eval-before", config.model))
+        before = _evaluated(stage(EVAL_BEFORE, config.model))
         train_sft(stage("sft", config.model))
         train_rl(stage("rl", run.path / "sft" / "final"), critic_figures)
-        after = _evaluated(stage("eval-after", trained))
+        after = _evaluated(stage(EVAL_AFTER, trained))
         run.finish()
 
     logging.configure("quickstart")

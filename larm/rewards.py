@@ -35,6 +35,8 @@ def trl_reward(
         for name, values in columns.items()
         if isinstance(values, list | tuple) and len(values) == len(completions)
     }
+    if "prompts" in columns:  # TRL's name for the `prompt` column, which is HumanEval's given code.
+        columns["prompt"] = [_text(each, "user") for each in columns.pop("prompts")]
     tasks = [
         _task({name: values[index] for name, values in columns.items()})
         for index in range(len(completions))
@@ -92,13 +94,11 @@ def _builder(layout: type[TableBuilder]) -> TableBuilder:
     return layout()
 
 
-def _text(completion: Any) -> str:
-    """Of plain text, or of the assistant's last message."""
-    if isinstance(completion, str):
-        return completion
-    said = [
-        each.get("content") for each in completion if each.get("role", "assistant") == "assistant"
-    ]
+def _text(turns: Any, role: str = "assistant") -> str:
+    """Of plain text, or of the role's last message."""
+    if isinstance(turns, str):
+        return turns
+    said = [each.get("content") for each in turns if each.get("role", role) == role]
     content = (said[-1] if said else None) or ""
     return content if isinstance(content, str) else "".join(p.get("text") or "" for p in content)
 

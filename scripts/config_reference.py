@@ -19,7 +19,7 @@ larm rl configs/kodcode-cpu.yaml rl.steps=20 output_dir=runs/short
 
 A command takes one YAML file and any number of `KEY=VALUE` words, which override it. In the file,
 `rl.steps` is `steps:` under `rl:`. A list is `[a, b]` or `a,b`. An unknown key is an error.
-The files under `configs/` are found from any folder, also when larm is installed from a wheel.
+The recipes in `configs/` are found from any folder, also when larm is installed from a wheel.
 """
 _NOTES = {
     "data": "A builder's own defaults, in `configs/datasets/<name>/default.yaml`, replace these.",

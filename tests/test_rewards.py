@@ -37,6 +37,16 @@ def test_plain_and_chat_completions(wrap):
     assert trl_reward(completions, test=[TEST] * 3, trainer_state=object()) == [1, 0, 0]
 
 
+def test_given_code_is_taken_from_trls_prompts():
+    task = {
+        "task_id": ["HumanEval/0"],
+        "entry_point": ["f"],
+        "canonical_solution": ["    return 1"],
+    }
+    task |= {"prompts": ["def g(): return 1\n\ndef f():\n"]}
+    assert trl_reward(["    return g()"], test=["def check(c): assert c() == g()"], **task) == [1]
+
+
 def test_settings():
     assert trl_reward([WRONG], test=[TEST], larm_settings=["rl.reward=fraction"]) == [0.5]
 

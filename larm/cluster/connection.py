@@ -11,9 +11,11 @@ from typing import Any
 
 import ray
 
+from larm import __version__
 from larm.common.config import Config
-from larm.common.errors import LarmError, UserError
+from larm.common.errors import LarmError, UserError, first_line
 from larm.common.logging import logger
+from larm.common.seeds import content_id
 
 WORKER_LOST = (
     ray.exceptions.RayActorError,
@@ -42,10 +44,13 @@ def connected(config: Config) -> Iterator[None]:
         options = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
     try:
         ray.init(
-            **options, namespace=_namespace(), logging_level=logging.ERROR, log_to_driver=False
+            **options,
+            namespace=_namespace(config),
+            logging_level=logging.ERROR,
+            log_to_driver=False,
         )
     except (ConnectionError, RuntimeError, ValueError) as error:
-        raise UserError(f"Cannot use Ray: {str(error).strip().splitlines()[0]}") from None
+        raise UserError(f"Cannot use Ray: {first_line(error)}") from None
     try:
         yield
     finally:
@@ -103,9 +108,13 @@ def _check_reachable(address: str) -> None:
             ) from None
 
 
-def _namespace() -> str:
-    """The same for all ranks of a job, so that they find the same graders."""
+def _namespace(config: Config) -> str:
+    """The same for all ranks of a job, so that they find the same graders, and no other job's."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return f"larm-{uuid.uuid4().hex}"
     names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
-    return "-".join(["larm", *(os.environ.get(name, "") for name in names)])
+    launch = [os.environ.get(name, "") for name in names]
+    # On one node, the launcher's address is just the loopback one.
+    is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
+    host = socket.gethostname() if is_one_node else ""
+    return f"larm-{content_id(*launch, host, __version__, config.model_dump_json())}"

@@ -10,7 +10,7 @@ import ray
 from larm import __version__
 from larm.cluster import connection
 from larm.common.config import Config, SandboxConfig
-from larm.common.errors import SandboxError, UserError
+from larm.common.errors import SandboxError, UserError, first_line
 from larm.common.logging import logger
 from larm.common.records import Status, Verdict
 from larm.sandbox.job import Job
@@ -29,7 +29,7 @@ def trusted_sandbox(config: SandboxConfig, version: str) -> Sandbox:
     try:
         guards = try_guards(config) if config.isolation != "none" else []
     except (UserError, SandboxError) as error:
-        raise UserError(f"{node}: {str(error).splitlines()[0]}") from None
+        raise UserError(f"{node}: {first_line(error)}") from None
     if broken := [guard.name for guard in guards if not guard.holds]:
         raise UserError(
             f"{node}, because these guards do not hold: {', '.join(broken)}. "
@@ -77,7 +77,7 @@ class RaySandbox(Sandbox):
             self._free.put(None)  # Wakes those that wait for a grader.
         super().close()
 
-    def _grade(self, job: Job) -> Verdict:
+    def _run(self, job: Job) -> Verdict:
         cause = ""
         # A grader's death can fail every one of its slots before that is known.
         for _ in range(connection.ATTEMPTS + self.workers):

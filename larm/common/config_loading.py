@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from larm.common.config import Config
-from larm.common.errors import UserError, suggest
+from larm.common.errors import UserError, first_line, suggest
 from larm.common.text_files import read_text
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -89,7 +89,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path}, line {line}: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise UserError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+        raise UserError(f"{path} is not valid YAML: {first_line(error)}.") from None
     if not isinstance(settings, dict | None):
         raise UserError(f"{path} must hold `key: value` lines.")
     _check_size(settings, path)

@@ -20,6 +20,11 @@ class SandboxError(LarmError):
     """The sandbox cannot grade. Never turned into a reward."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them all."""
     choices = sorted(choices)

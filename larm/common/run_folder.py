@@ -1,5 +1,6 @@
 """A command's output folder: claimed by one process, continued if unfinished, never overwritten."""
 
+import contextlib
 import json
 import os
 import re
@@ -33,10 +34,15 @@ _IGNORED = {
     | {"rl.activation_checkpointing", "rl.micro_batch_tokens", "rl.watched_tasks"},
 }
 JOURNALS = ".journals"
+EVAL, EVAL_BEFORE, EVAL_AFTER = "eval", "eval-before", "eval-after"
 
 _LOCK, _STATE = ".lock", "run.json"
 
 Replies = Literal["rollouts", "validation"]
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
 
 
 def is_run(path: str | Path) -> bool:
@@ -70,7 +76,7 @@ def models_of_run(run: Path) -> dict[int, str]:
         folders[state["finished_steps"]] = run / "final"
     if not folders:
         raise UserError(f"{run} holds no checkpoint yet.")
-    began_with = stored_config(run).model
+    began_with = (state.get("origin") or {}).get("model") or stored_config(run).model
     return {0: began_with} | {step: str(folders[step].resolve()) for step in sorted(folders)}
 
 
@@ -103,6 +109,8 @@ class RunFolder:
         self._lock = filelock.FileLock(self.path / _LOCK, timeout=0)
         self.finished_steps: int | None = None
         """The length of the run that has finished here, if one has."""
+        self.origin: dict[str, str] | None = None
+        """The `model` that the run began with, and a fingerprint of its `weights`."""
 
     def __enter__(self) -> Self:
         self.claim()
@@ -149,12 +157,18 @@ class RunFolder:
 
     def record_replies(self, kind: Replies, step: int, lines: Iterable[dict[str, Any]]) -> None:
         (self.path / kind).mkdir(exist_ok=True)
-        write_json_lines(self.path / kind / f"step-{step:06d}.jsonl", lines)
+        write_json_lines(self.path / kind / f"{step_name(step)}.jsonl", lines)
 
     def rewind(self, step: int) -> None:
         """Forget the steps after `step`, which are about to be run again."""
-        lines = self._metrics.read_text().split("\n")[:-1] if self._metrics.exists() else []
-        write_json_lines(self._metrics, map(json.loads, lines[:step]))
+        kept = []
+        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
+            with contextlib.suppress(
+                ValueError, TypeError, KeyError
+            ):  # Torn by a kill or a power cut.
+                line = json.loads(text)
+                kept += [line] if line["step"] <= step else []
+        write_json_lines(self._metrics, kept)
         for kind in get_args(Replies):
             for number, path in reply_files(self.path, kind).items():
                 if number > step:
@@ -185,6 +199,7 @@ class RunFolder:
             )
         signs = ("checkpoints/[!.]*", f"*/{_STATE}", "*/results.json", f"{JOURNALS}/*")
         has_progress = finished or any(any(self.path.glob(sign)) for sign in signs)
+        self.origin = state.get("origin") if has_progress else None
         if has_progress and (changes := self._changed_settings()):
             raise UserError(
                 f"{self.path} already holds a run with other settings: {'; '.join(changes)}.\n"
@@ -202,5 +217,5 @@ class RunFolder:
         ]
 
     def _write_state(self, finished_steps: int | None) -> None:
-        state = {"command": self._command, "finished_steps": finished_steps}
+        state = {"command": self._command, "finished_steps": finished_steps, "origin": self.origin}
         write_json(self._state, {"format_version": FORMAT_VERSION, "larm": __version__, **state})

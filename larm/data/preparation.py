@@ -8,12 +8,12 @@ from larm.common.config import SPLITS, DataConfig
 from larm.common.errors import UserError
 from larm.common.logging import logger
 from larm.common.records import Task
+from larm.common.seeds import content_id
 from larm.data import duplicates
 from larm.data.builders.base_builder import BaseDatasetBuilder
 from larm.data.builders.built_folder import BuiltFolder
 from larm.data.builders.detection import builder_for
 from larm.data.builders.table_builder import TableBuilder
-from larm.data.task_rows import content_id
 from larm.data.verification import MISSING_MODULE, verify
 from larm.sandbox.pool import Sandbox
 
@@ -61,14 +61,18 @@ def prepare(
     config = builder.config
     built = builder.build_tasks(mode)
     dropped = list(builder.dropped) if isinstance(builder, TableBuilder) else []
-    verified = isinstance(builder, BuiltFolder) and builder.is_verified()
+    manifest = builder.manifest() if isinstance(builder, BuiltFolder) else {}
+    verified = manifest.get("verified", False)
     prepared = Prepared(
         {split: built[split] for split in wanted}, dropped, verified or config.verify
     )
     for split in wanted:
         _drop_repeats(prepared, split)
-    if config.decontaminate and "train" in wanted:
-        _decontaminate(prepared, builder)
+    removed = manifest.get("settings", {}).get("decontaminate", [])
+    if (
+        left := [each for each in config.decontaminate if each not in removed]
+    ) and "train" in wanted:
+        _decontaminate(prepared, builder, left)
     if limit:
         # Twice as many, so that there are enough even after some are dropped.
         prepared.splits = {
@@ -116,10 +120,10 @@ def _drop_repeats(prepared: Prepared, split: str) -> None:
     prepared.drop(split, ["repeated row" if repeat else "" for repeat in repeats])
 
 
-def _decontaminate(prepared: Prepared, builder: BaseDatasetBuilder) -> None:
+def _decontaminate(prepared: Prepared, builder: BaseDatasetBuilder, entries: list[str]) -> None:
     train = prepared.splits["train"]
     sketches, reasons = duplicates.sketch(train), [""] * len(train)
-    for entry in builder.config.decontaminate:
+    for entry in entries:
         name, _, source = entry.partition(":")
         benchmark, tasks = _benchmark(name, source)
         copies = duplicates.overlaps(sketches, duplicates.sketch(tasks))

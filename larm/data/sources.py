@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from larm.common.config import DataConfig
-from larm.common.errors import UserError
+from larm.common.errors import UserError, first_line
 from larm.data.tables import SUFFIXES, Row, read_rows, table_files
 
 _SPLIT_NAMES = {"train": "train", "validation": "valid", "valid": "valid", "test": "test"}
@@ -68,7 +68,7 @@ class Source:
                 self.name, self._config.hub_config, split=part, revision=revision
             )
         except Exception as error:  # The hub's libraries raise many unrelated types.
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+            cause = first_line(error)
             raise UserError(
                 f"Cannot get {self.name} from the Hugging Face hub: {cause}\n"
                 "Set data.source to a local copy: a Parquet, JSON, JSON Lines or CSV file."

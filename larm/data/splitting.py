@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from larm.common.config import DataConfig
 from larm.common.records import Task
+from larm.common.seeds import content_id
 from larm.data import duplicates
-from larm.data.task_rows import content_id
 
 
 def assign_splits(tasks: Sequence[Task], families: Sequence[str], config: DataConfig) -> list[str]:

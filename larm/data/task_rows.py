@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from larm.common.errors import UserError
 from larm.common.records import Signature, Task
+from larm.common.seeds import content_id
 from larm.data import prompts
 from larm.data.envs import formats
 
@@ -16,10 +16,6 @@ if TYPE_CHECKING:
 
 _FIELDS = [field.name for field in dataclasses.fields(Task)]
 _ROWS_PER_BATCH = 2000
-
-
-def content_id(*texts: str) -> str:
-    return hashlib.sha256("\0".join(texts).encode(errors="replace")).hexdigest()[:16]
 
 
 def to_table(tasks: list[Task]) -> "pyarrow.Table":

@@ -15,10 +15,10 @@ from larm import __version__
 from larm.common.errors import SandboxError
 from larm.common.logging import Progress, logger
 from larm.common.records import Status, Task, Verdict
+from larm.common.seeds import content_id
 from larm.data import prompts, python_source
 from larm.data.envs.formats import program_cases
 from larm.data.envs.kodcode_env import job_for, program_for
-from larm.data.task_rows import content_id
 from larm.sandbox.pool import Sandbox
 
 MISSING_MODULE = "missing module"

@@ -50,6 +50,8 @@ def compare_lines(decoding: str, before: list[Line], after: list[Line]) -> Compa
         return None
     sides = [[scores[task_id] for task_id in shared] for scores in (old, new)]
     samples = [round(len(before) / len(old)), round(len(after) / len(new))]
+    if "greedy" in decoding:  # Repeats of a greedy reply add nothing.
+        samples = [1, 1]
     first, second = (
         (statistics.fmean(side), mean_interval(side, count))
         for side, count in zip(sides, samples, strict=True)

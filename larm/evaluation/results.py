@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.table import Table
 
+from larm.common.config_loading import flatten
 from larm.common.errors import UserError
 from larm.common.logging import as_text
 from larm.common.records import Task
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1
 RESULTS = "results.json"
 
 _SAMPLES, _GREEDY = "samples.jsonl", "greedy_samples.jsonl"
+_REQUIRED = {"tasks", "pass@1", "pass@1_interval", "model", "split", "decoding.mode"}
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class Evaluation:
         if not (folder / RESULTS).is_file():
             raise UserError(f"{folder} holds no {RESULTS}. Name the output_dir of `larm eval`.")
         results = read_versioned(folder / RESULTS, FORMAT_VERSION)
-        if not isinstance(results.get("decoding"), dict) or "mode" not in results["decoding"]:
-            raise UserError(f"{folder / RESULTS} is damaged: it does not say how it decoded.")
+        if missing := _REQUIRED - dict(flatten(results)).keys():
+            raise UserError(f"{folder / RESULTS} is damaged: it has no {min(missing)}.")
         greedy = read_replies(folder / _GREEDY) if "greedy_pass@1" in results else []
         return cls(results, read_replies(folder / _SAMPLES), greedy)
 
@@ -81,19 +83,40 @@ def tables(results: Mapping[str, Any]) -> list[Table]:
     for name in results:
         if "pass@" in name and not name.endswith("_interval"):
             decoding = "greedy" if name.startswith("greedy_") else mode
-            scores.add_row(decoding, name.removeprefix("greedy_"), score_text(results, name))
+            scores.add_row(decoding, name.removeprefix("greedy_"), _score_text(results, name))
     if len(results["by_difficulty"]) > 1:
         scores.add_section()
         for name, part in results["by_difficulty"].items():
             metric = as_text(f"pass@1, {part['tasks']} {name}")
-            scores.add_row(mode, metric, score_text(part, "pass@1"))
+            scores.add_row(mode, metric, _score_text(part, "pass@1"))
     failures = Table("Failed because of", "Samples")
     for kind, count in [*results["by_failure"].items()][:8]:
         failures.add_row(as_text(kind), str(count))
-    return [scores, failures] if failures.rows else [scores]
+    curve = [_curve_table(results)] if "curve" in results else []
+    return [scores, *[failures] * bool(failures.rows), *curve]
 
 
-def score_text(results: Mapping[str, Any], name: str) -> str:
+def pass_at_1_keys(results: Mapping[str, Any]) -> dict[str, str]:
+    """By the way of decoding."""
+    greedy = {"greedy": "greedy_pass@1"} if "greedy_pass@1" in results else {}
+    return {results["decoding"]["mode"]: "pass@1", **greedy}
+
+
+def _curve_table(results: Mapping[str, Any]) -> Table:
+    keys, caution = (
+        pass_at_1_keys(results),
+        "Choose a checkpoint with eval.split=valid, not by this table.",
+    )
+    table = Table(
+        *("Step", *(f"{decoding} pass@1 (95% interval)" for decoding in keys)),
+        caption=caution if results["split"] == "test" else None,
+    )
+    for point in results["curve"]:
+        table.add_row(str(point["step"]), *(_score_text(point, key) for key in keys.values()))
+    return table
+
+
+def _score_text(results: Mapping[str, Any], name: str) -> str:
     low, high = results[f"{name}_interval"]
     return f"{results[name]:.1%} ({low:.1%} to {high:.1%})"
 

@@ -3,67 +3,43 @@
 import dataclasses
 import platform
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-from rich.table import Table
 
 from larm import __version__
 from larm.common.config import Config, SamplingConfig
 from larm.common.errors import UserError
-from larm.common.logging import Progress, console, logger
-from larm.common.records import Group, Task
-from larm.common.run_folder import JOURNALS, is_run, models_of_run
-from larm.common.seeds import derive_seed
+from larm.common.logging import console, logger
+from larm.common.records import Task
+from larm.common.run_folder import JOURNALS, is_run, models_of_run, read_state, step_name
+from larm.common.seeds import content_id
 from larm.data import duplicates
 from larm.data.preparation import Prepared, fixed_sample
-from larm.data.task_rows import content_id
 from larm.evaluation import results
 from larm.evaluation.journal import Journal
 from larm.evaluation.results import Evaluation
+from larm.evaluation.sampling import greedily, sample_and_grade
 from larm.evaluation.scores import Line, sample_lines
 from larm.models import provenance
 from larm.models.loading import find_model, load_model
-from larm.models.stage import Stage, open_stage
+from larm.models.stage import Stage, open_stage, warn_if_changed
 
 
 def evaluate(config: Config) -> dict[str, Any]:
     """Of a run's folder, the results are its last model's, with the `curve` of all."""
-    steps = models_of_run(Path(config.model).expanduser()) if is_run(config.model) else {}
-    with open_stage(config, "eval", model=[*steps.values()][-1] if steps else None) as stage:
+    run = Path(config.model).expanduser()
+    last = [*models_of_run(run).values()][-1] if is_run(run) else None
+    with open_stage(config, "eval", model=last) as stage:
         evaluator = _Evaluator(stage)
-        evaluation = evaluator.of_run(steps) if steps else evaluator.of_model(stage)
+        evaluation = evaluator.of_run(run) if last else evaluator.of_model(stage)
         if stage.hardware.is_main:
             evaluation.write(stage.run.path)
             stage.run.finish()
             shutil.rmtree(stage.run.path / JOURNALS, ignore_errors=True)
     for table in results.tables(evaluation.results):
         console().print(table)
-    if steps:
-        console().print(_curve_table(evaluation.results))
     return evaluation.results
-
-
-def sample_and_grade(
-    stage: Stage,
-    interaction: Any,
-    tasks: Sequence[Task],
-    samples: int,
-    title: str,
-    keep: Callable[[Group], None] = lambda group: None,
-) -> list[Group]:
-    def on_group(group: Group) -> None:
-        keep(group)
-        progress.advance()
-
-    seeds = [derive_seed(stage.config.seed, "eval", task.task_id) for task in tasks]
-    with Progress(title, len(stage.hardware.my_share(tasks))) as progress:
-        return stage.roll_out(interaction, tasks, seeds, samples, on_group=on_group)
-
-
-def greedily(sampling: SamplingConfig) -> SamplingConfig:
-    return sampling.model_copy(update={"temperature": 0.0})
 
 
 class _Evaluator:
@@ -77,26 +53,27 @@ class _Evaluator:
             *sorted(content_id(task.task_id, task.prompt, task.test) for task in self._tasks)
         )
 
-    def of_run(self, steps: dict[int, str]) -> Evaluation:
-        curve = []
-        for step, model in steps.items():
+    def of_run(self, run: Path) -> Evaluation:
+        curve, evaluation = [], None
+        for step, model in self._stage.hardware.from_main(lambda: models_of_run(run)).items():
             logger.info("Step %d: %s", step, model)
             try:
-                evaluation = self._of_step(step, model)
-            except UserError as error:
-                if step == max(steps):
-                    raise
-                # A run in progress deletes its older checkpoints.
+                evaluation = self._of_step(run, step, model)
+            except UserError as error:  # A run in progress deletes its older checkpoints.
                 logger.warning("Step %d is left out. %s", step, error)
                 continue
             scores = {key: value for key, value in evaluation.results.items() if "pass@" in key}
             curve.append({"step": step, **scores})
+        if not (evaluation and curve[-1]["step"]):
+            raise UserError(f"None of the checkpoints in {run} could be loaded.")
         return dataclasses.replace(evaluation, results=evaluation.results | {"curve": curve})
 
     def of_model(self, stage: Stage) -> Evaluation:
         config, hardware, settings = stage.config, stage.hardware, self._settings
         seen = hardware.from_main(lambda: _seen_in_training(stage, self._tasks))
-        model = load_model(stage.source, hardware.dtype).to(hardware.device)
+        model = hardware.on_all(lambda: load_model(stage.source, hardware.dtype)).to(
+            hardware.device
+        )
         if hardware.is_main:
             stage.run.start()
         samples = self._pass(stage, model, config.sampling, settings.samples, "Sampling")
@@ -108,17 +85,17 @@ class _Evaluator:
         facts = {"dropped": dropped, "seen_in_training": seen, **self._conditions(stage)}
         return results.summarise(self._tasks, samples, greedy, ks, **facts)
 
-    def _of_step(self, step: int, model: str) -> Evaluation:
-        stage = dataclasses.replace(self._stage, source=find_model(model))
-        folder = stage.run.path / f"step-{step:06d}"
+    def _of_step(self, run: Path, step: int, model: str) -> Evaluation:
+        source = self._stage.hardware.on_all(lambda: find_model(model))
+        stage = dataclasses.replace(self._stage, source=source)
+        folder = stage.run.path / step_name(step)
+        if not step:
+            warn_if_changed(read_state(run).get("origin"), source)
 
         def stored() -> Evaluation | None:
             found = Evaluation.read(folder) if (folder / results.RESULTS).exists() else None
             now = self._conditions(stage)
-            is_current = found and all(
-                found.results[key] == now[key] for key in ("data", "weights")
-            )
-            return found if is_current else None
+            return found if found and found.results == found.results | now else None
 
         evaluation = stage.hardware.from_main(stored)
         if not evaluation:
@@ -130,10 +107,8 @@ class _Evaluator:
     def _pass(
         self, stage: Stage, model: Any, sampling: SamplingConfig, samples: int, title: str
     ) -> list[Line]:
-        hardware, source = stage.hardware, stage.source
-        name = hardware.from_main(
-            lambda: content_id(self._fingerprint, source.fingerprint(), title)
-        )
+        hardware = stage.hardware
+        name = hardware.from_main(lambda: content_id(repr(self._conditions(stage)), title))
         journal = Journal(stage.run.path / JOURNALS / name)
         done = hardware.from_main(journal.read)
         if done:
@@ -190,16 +165,3 @@ def _seen_in_training(stage: Stage, tasks: Sequence[Task]) -> list[str]:
             *(len(seen), len(tasks), ", ".join(seen[:10])),
         )
     return seen
-
-
-def _curve_table(final: dict[str, Any]) -> Table:
-    names = {final["decoding"]["mode"]: "pass@1"}
-    names |= {"greedy": "greedy_pass@1"} if "greedy_pass@1" in final else {}
-    caution = "Choose a checkpoint with eval.split=valid, not by this table."
-    table = Table(
-        *("Step", *(f"{decoding} pass@1 (95% interval)" for decoding in names)),
-        caption=caution if final["split"] == "test" else None,
-    )
-    for point in final["curve"]:
-        table.add_row(str(point["step"]), *(results.score_text(point, n) for n in names.values()))
-    return table

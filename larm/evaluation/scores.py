@@ -16,6 +16,13 @@ from larm.evaluation.statistics import Interval, mean_interval, pass_at_k
 Line = dict[str, Any]
 
 _REQUIRED = {"task_id": str, "completion": str, "status": str, "passed": bool}
+_DEFAULTS: Line = {
+    **dict.fromkeys(("detail", "output", "stop_reason", "prompt"), ""),
+    "tests_passed": 0,
+    "tests_total": 0,
+    "failures": {},
+}
+_KINDS = _REQUIRED | {key: type(value) for key, value in _DEFAULTS.items()}
 _EXCEPTION = re.compile(r"\b[A-Z]\w{0,40}(Error|Exception)\b")
 
 
@@ -48,8 +55,8 @@ def read_replies(path: Path) -> list[Line]:
         if not text.strip():
             continue
         try:
-            line = json.loads(text)
-            is_whole = all(isinstance(line[key], kind) for key, kind in _REQUIRED.items())
+            line = _DEFAULTS | json.loads(text)
+            is_whole = all(isinstance(line[key], kind) for key, kind in _KINDS.items())
         except (ValueError, TypeError, KeyError, RecursionError):
             is_whole = False
         if not is_whole:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from larm.common.config import Config
 from larm.common.config_loading import load_config
-from larm.common.run_folder import is_run, stored_config
+from larm.common.run_folder import EVAL, is_run, stored_config
 
 _INHERITED = {"imports", "data", "sampling", "sandbox", "eval"}
 
@@ -16,8 +16,13 @@ def evaluation_config(words: Sequence[str]) -> Config:
     given = load_config(words)
     if not is_run(given.model):
         return given
-    run, inherited = Path(given.model).expanduser(), set(_INHERITED)
+    run, inherited = Path(given.model).expanduser().resolve(), set(_INHERITED)
     if given.data.model_fields_set & {"name", "source"}:
         inherited.remove("data")
-    defaults = stored_config(run).model_dump(include=inherited)
-    return load_config(words, defaults=defaults | {"output_dir": str(run / "eval")})
+    stored = stored_config(run)
+    is_other_split = (
+        "split" in given.eval.model_fields_set and given.eval.split != stored.eval.split
+    )
+    folder = run / (f"{EVAL}-{given.eval.split}" if is_other_split else EVAL)
+    defaults = stored.model_dump(include=inherited) | {"output_dir": str(folder)}
+    return load_config([*words, f"model={run}"], defaults=defaults)

@@ -62,6 +62,17 @@ class Hardware:
             raise failure
         return result
 
+    def on_all(self, compute: Callable[[], Item]) -> Item:
+        """Runs on every rank. If it fails on one, all raise its error, and so stay in step."""
+        failure = None
+        try:
+            result = compute()
+        except LarmError as error:
+            failure = error
+        if failures := [each for each in gather_object([failure]) if each]:
+            raise failures[0]
+        return result
+
     def my_share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.ranks]
 

@@ -13,9 +13,9 @@ import transformers
 from safetensors import SafetensorError
 
 from larm.common.config import LoraConfig
-from larm.common.errors import UserError
+from larm.common.errors import UserError, first_line
 from larm.common.run_folder import is_run
-from larm.data.task_rows import content_id
+from larm.common.seeds import content_id
 from larm.models.chat import Chat
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -110,7 +110,7 @@ def _with_new_adapter(model: Any, lora: LoraConfig) -> Any:
     try:
         return peft.get_peft_model(model, settings)
     except ValueError as error:
-        raise UserError(f"lora.target_modules: {str(error).splitlines()[0]}") from None
+        raise UserError(f"lora.target_modules: {first_line(error)}") from None
 
 
 def _resolved(name: str) -> str:
@@ -132,7 +132,7 @@ def _explaining(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, SafetensorError) as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+        cause = first_line(error)
         raise UserError(
             f"Cannot load the model {name}: {cause}\n"
             "Check the name and your access to the hub, or set model to a local folder."

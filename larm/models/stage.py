@@ -96,8 +96,20 @@ def open_stage(config: Config, command: str, model: str | None = None) -> Iterat
     try:
         run.finished_steps = hardware.from_main(claim)
         source = find_model(model or config.model)
+        if command != "eval":
+            warn_if_changed(run.origin, source)
+            run.origin = run.origin or {"model": source.name, "weights": source.fingerprint()}
         logger.info("%s on %s, writing to %s", config.model, hardware, run.path)
         with open_sandbox(config) as sandbox:
             yield Stage(config, hardware, run, sandbox, builder, source)
     finally:
         run.release()
+
+
+def warn_if_changed(origin: dict[str, str] | None, source: ModelSource) -> None:
+    if origin and origin["weights"] != source.fingerprint():
+        logger.warning(
+            "%s has been moved or saved again since the run began with it. If its weights differ, "
+            "so do the KL reference and the score at step 0.",
+            source.name,
+        )

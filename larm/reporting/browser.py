@@ -37,7 +37,8 @@ class _Entry:
 
     source: int
     place: int
-    task_id: str
+    task: tuple[str, str]
+    """The source's label and the task's id: like is set beside like."""
     replies: int
     kinds: frozenset[str]
 
@@ -65,7 +66,11 @@ def take_census(run: Recorded) -> Census:
             census.passed += kinds.count(Status.PASSED)
             census.sandbox_errors += kinds.count(Status.SANDBOX_ERROR)
             census.lookup_tables += kinds.count(LOOKUP_TABLE)
-            entries.append(_Entry(number, place, group[0]["task_id"], len(group), frozenset(kinds)))
+            entries.append(
+                _Entry(
+                    number, place, (source.label, group[0]["task_id"]), len(group), frozenset(kinds)
+                )
+            )
 
     ranked = _ranked(entries)
     earlier = itertools.accumulate((entry.replies for entry in ranked), initial=0)
@@ -83,18 +88,16 @@ def take_census(run: Recorded) -> Census:
 
 
 def _sources(run: Recorded) -> Iterator[_Source]:
-    last = max([0, *run.rollout_files, *(line["step"] for line in run.sft_metrics[-1:])])
     for step, path in run.rollout_files.items():
         yield _Source("train", step, functools.partial(read_replies, path))
     for decoding in ("sampled", "greedy"):
         for step, lines in run.validated(decoding).items():
             yield _Source(f"valid, {decoding}", step, lines.copy)
-    for name, step, evaluation in (("before", 0, run.before), ("after", last, run.after)):
+    for step, evaluation in ((0, run.before), (run.evaluated_step, run.after)):
         if evaluation:
-            step = evaluation.results.get("curve", [{"step": step}])[-1]["step"]
             for decoding, lines in evaluation.by_decoding.items():
                 split = evaluation.results["split"]
-                yield _Source(f"{split} {name}, {decoding}", step, lines.copy)
+                yield _Source(f"eval on {split}, {decoding}", step, lines.copy)
 
 
 def _groups(lines: list[Line]) -> list[list[Line]]:
@@ -115,9 +118,9 @@ def _ranked(entries: list[_Entry]) -> list[_Entry]:
         ranked += [entry for entry in shuffled if kind in entry.kinds][:_GROUPS_OF_EACH_KIND]
     by_task = defaultdict(list)
     for entry in entries:
-        by_task[entry.task_id].append(entry)
-    for task_id in sorted(by_task, key=derive_seed):
-        ranked += [by_task[task_id][0], by_task[task_id][-1]]
+        by_task[entry.task].append(entry)
+    for task in sorted(by_task, key=lambda task: derive_seed(*task)):
+        ranked += [by_task[task][0], by_task[task][-1]]
     return list(dict.fromkeys(ranked + shuffled))
 
 
@@ -135,7 +138,7 @@ def _group_to_show(source: _Source, lines: list[Line]) -> dict[str, Any]:
         "source": source.label,
         "step": source.step,
         "task": shown(lines[0]["task_id"]),
-        "prompt": shown(lines[0].get("prompt", "")),
+        "prompt": shown(lines[0]["prompt"]),
         "replies": [
             {
                 "kinds": _kinds(line),

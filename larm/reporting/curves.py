@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from larm.evaluation.results import pass_at_1_keys
 from larm.evaluation.scores import mean_score
 from larm.reporting import charts
 from larm.reporting.diagnoses import validation_scores
@@ -29,8 +30,7 @@ def curves(run: Recorded) -> Iterator[tuple[str, Figure]]:
         intervals = {step: score[1] for step, score in graded.items() if score}
         yield "Validation pass@1, greedy", _scores({"": (scores, intervals)})
     if run.after and (curve := run.after.results.get("curve")):
-        names = {run.after.results["decoding"]["mode"]: "pass@1"}
-        names |= {"greedy": "greedy_pass@1"} if run.after.greedy else {}
+        names = pass_at_1_keys(run.after.results)
         points = {
             label: (series(curve, name), {p["step"]: p[f"{name}_interval"] for p in curve})
             for label, name in names.items()

@@ -30,7 +30,8 @@ def diagnose(run: Recorded, census: Census) -> Iterator[Diagnosis]:
             f"It fell from {early:.2f} to {late:.2f} nats a token, so the model tries little that "
             "is new. Lower rl.learning_rate, or set rl.entropy_coef or rl.kl_coef.",
         )
-    if (share := _ends(run, "cut_off")[1]) > _CUT_OFF:
+    evaluated = [line["stop_reason"] == "length" for line in run.after.samples] if run.after else []
+    if (share := max(_ends(run, "cut_off")[1], statistics.fmean(evaluated or [0]))) > _CUT_OFF:
         yield Diagnosis(
             "Many replies are cut off",
             f"Lately {share:.0%} reach the length limit. Look whether they repeat themselves; "
@@ -55,6 +56,11 @@ def diagnose(run: Recorded, census: Census) -> Iterator[Diagnosis]:
             f"{census.lookup_tables:,} of {census.passed:,} return fixed answers for fixed inputs. "
             "That is right for some tasks, and for others means that the tests are too few. "
             "The status filter below shows them.",
+        )
+    if run.evaluated_step < run.last_step:
+        yield Diagnosis(
+            "The evaluation is out of date",
+            f"It ends at step {run.evaluated_step} of {run.last_step}. Run larm eval again.",
         )
     if run.after and (seen := run.after.results.get("seen_in_training")):
         yield Diagnosis(

@@ -7,7 +7,16 @@ from typing import Any
 
 from larm.common.config import Config
 from larm.common.errors import UserError
-from larm.common.run_folder import is_run, read_state, reply_files, stored_config
+from larm.common.run_folder import (
+    EVAL,
+    EVAL_AFTER,
+    EVAL_BEFORE,
+    is_run,
+    read_state,
+    reply_files,
+    step_name,
+    stored_config,
+)
 from larm.common.text_files import read_lines
 from larm.evaluation.results import RESULTS, Evaluation
 from larm.evaluation.scores import Line, read_replies
@@ -33,10 +42,10 @@ class Recorded:
         if command == "data":
             raise UserError(f"{path} holds a data set. Name the output_dir of a training run.")
         sft, rl = (path if command == name else path / name for name in ("sft", "rl"))
-        before, after = {
-            "quickstart": (path / "eval-before", path / "eval-after"),
-            "eval": (path / "step-000000", path),
-        }.get(command, (path / "eval" / "step-000000", path / "eval"))
+        evaluated = path if command == "eval" else min(path.glob(f"{EVAL}*"), default=path / EVAL)
+        before, after = evaluated / step_name(0), evaluated
+        if command == "quickstart":
+            before, after = path / EVAL_BEFORE, path / EVAL_AFTER
         validations = reply_files(rl, "validation")
         return cls(
             *(path, command, state["finished_steps"] is not None, stored_config(path)),
@@ -45,9 +54,19 @@ class Recorded:
             *(_evaluation(before), _evaluation(after)),
         )
 
+    @property
+    def last_step(self) -> int:
+        return max([0, *(line["step"] for line in self.rl_metrics or self.sft_metrics)])
+
+    @property
+    def evaluated_step(self) -> int:
+        """That of `after`."""
+        curve = self.after and self.after.results.get("curve")
+        return curve[-1]["step"] if curve else self.last_step
+
     def validated(self, decoding: str) -> dict[int, list[Line]]:
         chosen = {
-            step: [line for line in lines if line["decoding"] == decoding]
+            step: [line for line in lines if line.get("decoding") == decoding]
             for step, lines in self.validations.items()
         }
         return {step: lines for step, lines in chosen.items() if lines}

@@ -62,7 +62,8 @@ def write_report(folder: Path) -> Path:
 def _headline(run: Recorded) -> tuple[str, list[Comparison]]:
     """What is compared, in words, and how it came out."""
     if run.before and run.after and (comparisons := compare(run.before, run.after)):
-        return f"the {run.after.results['split']} split", comparisons
+        steps = f", at steps 0 and {run.evaluated_step}" * ("curve" in run.after.results)
+        return f"the {run.after.results['split']} split{steps}", comparisons
     greedy = run.validated("greedy")
     if len(greedy) > 1:
         first, last = min(greedy), max(greedy)

@@ -18,7 +18,7 @@ from larm.common.errors import SandboxError, UserError
 from larm.common.records import Status, Verdict
 from larm.sandbox import processes, scratch
 from larm.sandbox.confinement.paths import package_folders
-from larm.sandbox.job import Job, Limits, clip
+from larm.sandbox.job import MAX_SLOWDOWN, Job, Limits, clip
 from larm.sandbox.report import MAX_REPORT_BYTES, read_verdict
 
 _BOOTSTRAP = """
@@ -115,7 +115,7 @@ class Connection:
         with line:
             with far_end:
                 socket.send_fds(self._control, [repr(seconds).encode()], [far_end.fileno()])
-            line.settimeout(_PATIENCE_SECONDS + 20 * seconds)
+            line.settimeout(_PATIENCE_SECONDS + MAX_SLOWDOWN * seconds)
             report = bytearray()
             # A judge that is killed resets the line. The worker's reply then says why.
             with contextlib.suppress(ConnectionError):

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 MAX_MESSAGE_CHARS = 1000
 MAX_OUTPUT_CHARS = 2000
+# However busy the machine is, a job ends after this many times its limit.
+MAX_SLOWDOWN = 20
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,14 @@ class Sandbox:
         self.close()
 
     def _grade(self, job: Job) -> Verdict:
+        verdict = self._run(job)
+        is_fault = verdict.status is Status.SANDBOX_ERROR
+        self._faults_in_a_row = self._faults_in_a_row + 1 if is_fault else 0
+        if self._faults_in_a_row >= _MAX_FAULTS_IN_A_ROW:
+            raise SandboxError(f"The sandbox keeps failing: {verdict.detail}")
+        return verdict
+
+    def _run(self, job: Job) -> Verdict:
         cause = ""
         for attempt in range(_ATTEMPTS):
             # What killed one worker may have killed the idle ones too.
@@ -88,11 +96,7 @@ class Sandbox:
                     logger.warning("Replacing a sandbox worker: %s", cause)
                 continue
             self._put_back(connection)
-            self._faults_in_a_row = 0
             return verdict
-        self._faults_in_a_row += 1
-        if self._faults_in_a_row >= _MAX_FAULTS_IN_A_ROW:
-            raise SandboxError(f"The sandbox keeps failing: {cause}")
         return Verdict(Status.SANDBOX_ERROR, detail=cause)
 
     def _take(self, fresh: bool = False) -> Connection:

@@ -7,11 +7,9 @@ from pathlib import Path
 from larm.common.records import Status
 from larm.sandbox import processes, scratch
 from larm.sandbox.confinement import seccomp
-from larm.sandbox.job import Limits
+from larm.sandbox.job import MAX_SLOWDOWN, Limits
 
 TICK_SECONDS = 0.05
-# However busy the machine is, a job ends after this many times its limit.
-_MAX_SLOWDOWN = 20
 
 Breach = tuple[Status, str]
 
@@ -49,7 +47,7 @@ class Watchdog:
         self._cpu_seconds, self._last_look = cpu_seconds, now
 
         limits = self._limits
-        if self._charged > self._seconds or now - self._started > self._seconds * _MAX_SLOWDOWN:
+        if self._charged > self._seconds or now - self._started > self._seconds * MAX_SLOWDOWN:
             return Status.TIMEOUT, f"ran past the time limit of {self._seconds:g} s"
         if sum(each.resident_bytes for each in running) > limits.memory_bytes:
             return Status.MEMORY, f"used more than {limits.memory_bytes >> 20} MB of memory"

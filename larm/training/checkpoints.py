@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from larm.common.errors import LarmError, UserError
 from larm.common.logging import logger
-from larm.common.run_folder import RunFolder, checkpoint_folders
+from larm.common.run_folder import RunFolder, checkpoint_folders, step_name
 from larm.models import provenance, sharding
 from larm.models.loading import find_model, has_adapter, load_model, save_model
 from larm.models.stage import Stage
@@ -34,7 +34,7 @@ def save_checkpoint(stage: Stage, updater: Updater, sketches: np.ndarray, **fact
                 moments[f"{index}.{name}"] = gathered.cpu()
 
     def write() -> None:
-        with _whole(stage.run.checkpoints / f"step-{updater.step:06d}") as folder:
+        with _whole(stage.run.checkpoints / step_name(updater.step)) as folder:
             save_model(policy, stage.source.chat, folder)
             if critic:
                 save_file(_trained_weights(critic), folder / _CRITIC)

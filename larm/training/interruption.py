@@ -2,18 +2,21 @@
 
 import signal
 import threading
+import time
 from typing import Any, Self
 
 from larm.common.errors import LarmError
 from larm.common.logging import logger
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A launcher passes signals on, so one Ctrl-C may arrive twice.
+_ECHO_SECONDS = 2
 
 
 class Interrupted(LarmError):
     exit_status = 130
 
-    def __init__(self, step: int = 0) -> None:
+    def __init__(self, step: int) -> None:
         super().__init__(f"Stopped after step {step}. Run the same command again to continue.")
 
 
@@ -32,7 +35,8 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _handle(self, number: int, frame: Any) -> None:
-        # A launcher passes signals on, so one Ctrl-C may arrive twice. Repeats change nothing.
         if not self.made:
-            logger.warning("Stopping: saving once this step is done.")
-        self.made = True
+            self.made, self._made_at = True, time.monotonic()
+            logger.warning("Stopping: saving once this step is done. Ctrl-C again stops at once.")
+        elif number == signal.SIGINT and time.monotonic() - self._made_at > _ECHO_SECONDS:
+            raise KeyboardInterrupt

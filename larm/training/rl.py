@@ -11,8 +11,8 @@ from larm.common.config import Config
 from larm.common.errors import UserError
 from larm.common.logging import Progress, format_metrics, logger
 from larm.common.records import Group, Status, Task
+from larm.common.seeds import content_id
 from larm.data.preparation import fixed_sample
-from larm.data.task_rows import content_id
 from larm.evaluation.scores import Line, rollout_lines
 from larm.models import provenance
 from larm.models.stage import Stage, open_stage

@@ -13,11 +13,11 @@ from pydantic import TypeAdapter, ValidationError
 from trl import SFTConfig, SFTTrainer
 
 from larm.common.config import Config
-from larm.common.errors import LarmError, UserError, suggest
+from larm.common.errors import LarmError, UserError, first_line, suggest
 from larm.common.logging import Progress, format_metrics, logger
 from larm.common.records import Task
+from larm.common.seeds import content_id
 from larm.data.preparation import Prepared
-from larm.data.task_rows import content_id
 from larm.models import linears, provenance
 from larm.models.chat import Chat
 from larm.models.loading import load_model
@@ -161,7 +161,7 @@ def _trainer_settings(stage: Stage) -> Any:
     try:
         return SFTConfig(**defaults | chosen)
     except (ValueError, TypeError) as error:
-        raise UserError(f"sft: {str(error).splitlines()[0]}") from None
+        raise UserError(f"sft: {first_line(error)}") from None
 
 
 class _Recorder(transformers.TrainerCallback):

@@ -9,7 +9,7 @@ import torch
 
 from larm.common.records import Group, Task
 from larm.common.run_folder import reply_files
-from larm.evaluation.runner import greedily, sample_and_grade
+from larm.evaluation.sampling import greedily, sample_and_grade
 from larm.evaluation.scores import Line, read_replies, required_score, rollout_lines
 from larm.models.hardware import autocast
 from larm.models.packing import Tree

@@ -65,7 +65,7 @@ def test_stale_rollouts_teach_despite_a_dead_a_slow_and_a_stopped_process(
         if self.step == 12:
             kill_a_worker("RolloutWorker")
         if self.step == 95:
-            raise Interrupted
+            raise Interrupted(self.step)
         return learn(self, groups)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):

@@ -64,7 +64,7 @@ def test_rewinding_forgets_later_steps_and_a_half_written_line(tmp_path):
             run.record({"step": step})
             run.record_replies("rollouts", step, [{}])
         with (tmp_path / "metrics.jsonl").open("a") as file:
-            file.write('{"ste')
+            file.write('\0\0\n{"ste')
         run.rewind(2)
     assert read_lines(tmp_path / "metrics.jsonl") == [{"step": 1}, {"step": 2}]
     assert len(list((tmp_path / "rollouts").iterdir())) == 2

@@ -110,8 +110,10 @@ def test_a_run_is_scored_at_every_checkpoint_on_its_own_data(words, tmp_path, ca
     assert replies(tmp_path / "alone") == replies(run / "eval/step-000001") != replies(run / "eval")
 
     train_rl(configured(*words, "rl.steps=3", output_dir=run))
+    assert "It ends at step 2 of 3" in write_report(run).read_text()
     scored = (run / "eval/step-000001/results.json").stat().st_mtime_ns
-    assert len(evaluate(evaluation_config([f"model={run}", "eval.limit=3"]))["curve"]) == 4
+    assert len(evaluate(evaluation_config([f"model={run}/", "eval.limit=3"]))["curve"]) == 4
     assert (run / "eval/step-000001/results.json").stat().st_mtime_ns == scored
     assert "3 tasks of the train split" in write_report(run).read_text()
+    assert evaluation_config([str(run), "eval.split=valid"]).output_dir == f"{run}/eval-valid"
     assert evaluation_config([str(run), "data.name=mbpp"]).data.source is None

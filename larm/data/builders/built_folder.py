@@ -1,6 +1,7 @@
 """Reads what `larm data` wrote: a whole folder with its splits, or one of its files."""
 
 from pathlib import Path
+from typing import Any
 
 from larm.common.config import RATIO_KEYS, SPLITS
 from larm.common.errors import UserError
@@ -27,20 +28,16 @@ class BuiltFolder(TableBuilder):
     def to_task(self, row: Row, task_id: str) -> Task:
         return task_rows.from_row(row.values)
 
-    def is_verified(self) -> bool:
+    def manifest(self) -> dict[str, Any]:
+        """Empty where the source is only one of a folder's files."""
         folder = self.source().path
-        return (
-            is_built_folder(folder)
-            and read_versioned(folder / MANIFEST, FORMAT_VERSION)["verified"]
-        )
+        return read_versioned(folder / MANIFEST, FORMAT_VERSION) if is_built_folder(folder) else {}
 
     def _split_tasks(self, mode: str) -> dict[str, list[Task]]:
         folder = self.source().path
         if not is_built_folder(folder):
             return super()._split_tasks(mode)
-        self._check_nothing_is_rebuilt(
-            read_versioned(folder / MANIFEST, FORMAT_VERSION)["settings"]
-        )
+        self._check_nothing_is_rebuilt(self.manifest()["settings"])
         splits: dict[str, list[Task]] = {split: [] for split in SPLITS}
         for split, tasks in splits.items():
             for row in read_rows(folder / f"{split}.parquet"):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from larm.common.config import SPLITS, DataConfig
 from larm.common.errors import UserError
 from larm.common.records import Task
+from larm.common.seeds import content_id
 from larm.data import task_rows
 from larm.data.builders.base_builder import BaseDatasetBuilder
 from larm.data.envs.kodcode_env import KodCodeEnv
@@ -81,8 +82,8 @@ class TableBuilder(BaseDatasetBuilder):
         for row, split in self.source().rows():
             row = self._renamed(row)
             for names in self.GRADING_COLUMNS:
-                row.require(*names, fix=f"Set data.columns.{names[0]}=<your column>, or data.name.")
-            content = task_rows.content_id(repr(row.values))
+                row.require(*names, fix=f"Set data.columns.{names[0]}=<your column>.")
+            content = content_id(repr(row.values))
             task_id = self._task_id(row, split) or content
             earlier, place = seen.setdefault(task_id, (content, row.place))
             if earlier != content:

@@ -79,7 +79,7 @@ function setUpEarlyAndLate() {
   // Like is set beside like: a greedy reply is never compared with sampled ones.
   const ends = new Map();
   for (const group of groups) {
-    const key = JSON.stringify([group.task, group.source.replace(/ before| after/, "")]);
+    const key = JSON.stringify([group.task, group.source]);
     ends.set(key, [ends.get(key)?.[0] ?? group, group]);
   }
   const pairs = [...ends.values()].filter(([early, late]) => early.step < late.step);

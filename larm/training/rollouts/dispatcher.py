@@ -58,8 +58,7 @@ class Dispatcher:
             self._assign()
             has_enough = len(self._buffer) >= request.groups
             calls = [*self._under_way, *self._starting]
-            is_stuck = not self._under_way
-            timeout = 0 if has_enough else self._config.ray.patience if is_stuck else None
+            timeout = 0 if has_enough else self._config.ray.patience
             done, _ = ray.wait(calls, timeout=timeout) if calls else ([], [])
             if done and done[0] in self._starting:
                 self._welcome(done[0])
@@ -69,6 +68,8 @@ class Dispatcher:
                 return [
                     self._buffer.pop(key) for key in sorted(self._buffer)[: request.groups]
                 ], counts
+            elif self._under_way:
+                logger.warning("No rollout worker has answered for %g s. Still waiting.", timeout)
             else:
                 raise LarmError(
                     "Every rollout worker is lost, and none came back in ray.patience. "
