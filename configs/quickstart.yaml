@@ -1,6 +1,6 @@
 # `larm quickstart`: sized to finish within 15 minutes on 2 CPU cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-data:
+data:  # Left out if you name data of your own.
   name: starter
   difficulties: [warmup]
   train_ratio: 0.6

@@ -140,13 +140,13 @@ def doctor(settings: Settings = None) -> None:
 
 
 def _configure(role: str, settings: list[str] | None, recipe: str | None = None) -> "Config":
-    from larm.common.config_loading import load_config
+    from larm.common.config_loading import find_config, load_config, read_yaml
     from larm.common.registry import import_modules
     from larm.evaluation.settings import evaluation_config
 
     logging.configure(role)
-    words = settings or []
-    config = evaluation_config(words) if role == "eval" else load_config(words, recipe)
+    words, defaults = settings or [], read_yaml(find_config(recipe)) if recipe else None
+    config = evaluation_config(words) if role == "eval" else load_config(words, defaults)
     import_modules(config.imports)
     if role not in ("grade", "doctor"):
         from larm.data.builders.detection import check_source

@@ -43,7 +43,7 @@ def test_given_code_is_taken_from_trls_prompts():
         "entry_point": ["f"],
         "canonical_solution": ["    return 1"],
     }
-    task |= {"prompts": ["def g(): return 1\n\ndef f():\n"]}
+    task |= {"prompts": ["def g(): return 1\n\ndef f():\n    'Call g.'\n"]}
     assert trl_reward(["    return g()"], test=["def check(c): assert c() == g()"], **task) == [1]
 
 

@@ -44,28 +44,26 @@ _Loader.add_implicit_resolver(
 )
 
 
-def load_config(
-    words: Sequence[str], recipe: str | None = None, defaults: dict[str, Any] | None = None
-) -> Config:
+def load_config(words: Sequence[str], defaults: dict[str, Any] | None = None) -> Config:
     """`words` are the command line's: at most one file, and overrides.
 
-    `recipe` lies under both, and `defaults` under that.
+    `defaults` lie under both. Their `data` settings are left out if the words name other data.
     """
     files = [word for word in words if not _KEY_AND_VALUE.fullmatch(word)]
     if len(files) > 1:
         raise UserError(
             f"Expected one config file and KEY=VALUE settings, but got {files[1]!r} too."
         )
-    settings: dict[str, Any] = {}
-    for key, value in flatten(defaults or {}):
-        _assign(settings, key, value)
-    for name in [recipe, *files] if recipe else files:
-        for key, value in flatten(read_yaml(find_config(name))):
-            _assign(settings, key, value)
+    given = [pair for name in files for pair in flatten(read_yaml(find_config(name)))]
     for word in words:
         if match := _KEY_AND_VALUE.fullmatch(word):
-            for key, value in flatten({match[1]: _parse_value(*match.groups())}):
-                _assign(settings, key, value)
+            given += flatten({match[1]: _parse_value(*match.groups())})
+    defaults = dict(defaults or {})
+    if any(key in ("data.name", "data.source") for key, _ in given):
+        defaults.pop("data", None)
+    settings: dict[str, Any] = {}
+    for key, value in [*flatten(defaults), *given]:
+        _assign(settings, key, value)
     return validate(Config, settings)
 
 

@@ -16,13 +16,11 @@ def evaluation_config(words: Sequence[str]) -> Config:
     given = load_config(words)
     if not is_run(given.model):
         return given
-    run, inherited = Path(given.model).expanduser().resolve(), set(_INHERITED)
-    if given.data.model_fields_set & {"name", "source"}:
-        inherited.remove("data")
+    run = Path(given.model).expanduser().resolve()
     stored = stored_config(run)
     is_other_split = (
         "split" in given.eval.model_fields_set and given.eval.split != stored.eval.split
     )
     folder = run / (f"{EVAL}-{given.eval.split}" if is_other_split else EVAL)
-    defaults = stored.model_dump(include=inherited) | {"output_dir": str(folder)}
-    return load_config([*words, f"model={run}"], defaults=defaults)
+    defaults = stored.model_dump(include=_INHERITED) | {"output_dir": str(folder)}
+    return load_config([*words, f"model={run}"], defaults)
