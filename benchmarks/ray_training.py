@@ -15,7 +15,7 @@ import psutil
 from benchmarks.common import KODCODE
 from benchmarks.network import two_nodes
 
-STEPS = 6
+STEPS = 4
 SHOWN = (
     *("step", "reward", "staleness", "stale_groups", "lost_workers"),
     *("weight_bytes", "seconds_sample", "seconds_learn"),
@@ -23,10 +23,10 @@ SHOWN = (
 
 
 def kill_a_worker(kind: str) -> None:
-    title = f"ray::{kind}"
-    next(
-        p for p in psutil.process_iter(["cmdline"]) if title in "".join(p.info["cmdline"] or ())
-    ).kill()
+    """The newest: an older one may be on its way out already."""
+    processes = psutil.process_iter(["cmdline"])
+    workers = [each for each in processes if f"ray::{kind}" in "".join(each.info["cmdline"] or ())]
+    max(workers, key=lambda worker: worker.pid).kill()
 
 
 def main() -> None:

@@ -53,8 +53,8 @@ def test_stale_rollouts_teach_despite_a_dead_a_slow_and_a_stopped_process(
     words += [cluster, "rl.rollouts=ray", "ray.rollout_workers=2", "ray.graders=1"]
     words += [
         "sampling.max_new_tokens=2",
-        "rl.steps=100",
-        "rl.save_every=10",
+        "rl.steps=80",
+        "rl.save_every=25",
         "data.name=toy-stalling",
     ]
     config, learn = configured(*words, output_dir=tmp_path / "run"), Learner.learn
@@ -62,9 +62,11 @@ def test_stale_rollouts_teach_despite_a_dead_a_slow_and_a_stopped_process(
     def troubled(self, groups):
         if self.step == 5:
             task_file.with_name("stall").touch()
-        if self.step == 12:
+        if self.step == 11:
+            task_file.with_name("stalled").unlink(missing_ok=True)
+        if self.step == 15:
             kill_a_worker("RolloutWorker")
-        if self.step == 95:
+        if self.step == 77:
             raise Interrupted(self.step)
         return learn(self, groups)
 
@@ -74,7 +76,7 @@ def test_stale_rollouts_teach_despite_a_dead_a_slow_and_a_stopped_process(
     train_rl(config.model_copy(update={"ray": configured(cluster).ray}))
 
     metrics = read_lines(tmp_path / "run/metrics.jsonl")
-    assert [line["step"] for line in metrics] == [*range(1, 101)]
+    assert [line["step"] for line in metrics] == [*range(1, 81)]
     assert metrics[0]["reward"] < 0.5 and statistics.fmean(m["reward"] for m in metrics[-5:]) > 0.9
     assert sum(line["lost_workers"] for line in metrics) == 1
     assert sum(line["stale_groups"] for line in metrics) > 0

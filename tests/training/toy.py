@@ -38,12 +38,14 @@ class FailingBuilder(ToyBuilder):
 
 @registry.register_builder("toy-stalling")
 class StallingBuilder(ToyBuilder):
-    """The one process that finds a file `stall` beside the tasks pauses."""
+    """The one process that finds a file `stall` beside the tasks waits until `stalled` is gone."""
 
     def get_env_cls(self):
+        stall, deadline = Path(self.config.source).with_name("stall"), time.monotonic() + 20
         with contextlib.suppress(FileNotFoundError):
-            Path(self.config.source).with_name("stall").unlink()
-            time.sleep(1)
+            stalled = stall.rename(stall.with_name("stalled"))
+            while stalled.exists() and time.monotonic() < deadline:
+                time.sleep(0.05)
         return ToyEnv
 
 
