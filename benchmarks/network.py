@@ -126,6 +126,7 @@ def main(mode: str, *rest: str) -> int:
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _UP))
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ |= {"RAY_worker_niceness": "0"}  # The nodes share their cores with the learner.
     if mode == "--node":
         _start_node(1, rest[0], int(rest[1]), int(rest[2]))
         print("started", flush=True)

@@ -34,3 +34,5 @@ def prepare_ray(config: Config) -> None:
     if not config.ray.address:
         # Despite its name, this keeps a Ray on Linux to the loopback address too.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        # At Ray's usual 15, the learner would leave the workers next to no share of a core.
+        os.environ.setdefault("RAY_worker_niceness", "0")

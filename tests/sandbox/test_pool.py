@@ -111,7 +111,8 @@ def test_a_fault_is_no_reward_and_repeated_faults_stop_the_run(quick, monkeypatc
         quick.submit(Job("", TEST)).result()
 
 
-def test_many_gradings_leave_nothing_behind():
+def test_many_gradings_leave_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # Other tests may be grading meanwhile.
     before = census()
     with Sandbox(SandboxConfig(workers=2, timeout=0.2)) as sandbox:
         assert soak(sandbox, 2000) == 0
