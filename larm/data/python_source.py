@@ -2,7 +2,9 @@
 
 import ast
 import builtins
+import os
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 
@@ -11,11 +13,17 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _FILE = "<larm task>"
 # Other people's invalid escape sequences are nothing that our user can fix.
 warnings.filterwarnings("ignore", module=_FILE)
+# In Python 3.11, two threads that parse at once can raise SystemError.
+_parsing = threading.RLock()
+os.register_at_fork(
+    before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release
+)
 
 
 def parse(source: str) -> ast.Module | None:
     try:
-        return ast.parse(source, _FILE)
+        with _parsing:
+            return ast.parse(source, _FILE)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 

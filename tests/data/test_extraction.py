@@ -1,8 +1,13 @@
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from larm.common.records import Status
+from larm.data import python_source
 from larm.data.envs.extraction import code_block_has_closed, complete_program, extract_code
 from larm.data.prompts import fenced
 
@@ -81,3 +86,15 @@ def test_any_text_is_read_without_error_and_no_code_is_invented(reply):
 def test_the_sft_target_gives_back_its_code(text):
     code = f'def f():\n    return """{text}"""\n'
     assert extract_code(fenced(code), {"f"}) == code
+
+
+def test_threads_can_parse_at_once():
+    def parse(depth):
+        return parse(depth - 1) if depth else python_source.parse("f([x for x in y])\n" * 40)
+
+    gc.callbacks.append(lambda *_: time.sleep(0))  # Lets another thread in, midway.
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            assert all(threads.map(parse, [0, 3, 1, 5] * 25))
+    finally:
+        gc.callbacks.pop()

@@ -135,6 +135,6 @@ def _as_globals(nodes: list[ast.stmt]) -> list[ast.stmt]:
 
 
 def _test_function(number: int, body: list[ast.stmt]) -> str:
-    function: Any = ast.parse(f"def test_{number}(): pass").body[0]
+    function: Any = python_source.statements(f"def test_{number}(): pass")[0]
     function.body = body
     return ast.unparse(function) + "\n"
