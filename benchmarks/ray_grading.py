@@ -16,7 +16,7 @@ ROUNDS = 3
 
 def main() -> None:
     require_own_network()
-    tasks = kodcode_tasks()
+    tasks = kodcode_tasks(256)
     for workers in (1, 2):
         local, on_ray = (
             load_config([f"{key}={workers}"]) for key in ("sandbox.workers", "ray.graders")
