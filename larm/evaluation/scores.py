@@ -62,6 +62,8 @@ def read_replies(path: Path) -> list[Line]:
         if not is_whole:
             raise UserError(f"{path}, line {number}: damaged, or not written by larm.")
         lines.append(line)
+    if not lines:
+        raise UserError(f"{path} is empty, though larm never writes it so.")
     return lines
 
 
