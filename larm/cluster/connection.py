@@ -13,7 +13,8 @@ import ray
 
 from larm import __version__
 from larm.common.config import Config
-from larm.common.errors import LarmError, UserError, first_line
+from larm.common.errors import LarmError, UserError, first_line, last_line
+from larm.common.launch import launched_ranks, ranks_on_this_node
 from larm.common.logging import logger
 from larm.common.seeds import content_id
 
@@ -91,10 +92,6 @@ def await_start(calls: Sequence[Any], what: str, patience: float) -> list[Any]:
     return [result_of(call) for call in calls]
 
 
-def last_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[-1][:300]
-
-
 def _check_reachable(address: str) -> None:
     """Ray itself would try for minutes."""
     host, _, port = address.removeprefix("ray://").rpartition(":")
@@ -110,11 +107,10 @@ def _check_reachable(address: str) -> None:
 
 def _namespace(config: Config) -> str:
     """The same for all ranks of a job, so that they find the same graders, and no other job's."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if launched_ranks() == 1:
         return f"larm-{uuid.uuid4().hex}"
     names = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
     launch = [os.environ.get(name, "") for name in names]
     # On one node, the launcher's address is just the loopback one.
-    is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
-    host = socket.gethostname() if is_one_node else ""
+    host = socket.gethostname() if ranks_on_this_node() == launched_ranks() else ""
     return f"larm-{content_id(*launch, host, __version__, config.model_dump_json())}"

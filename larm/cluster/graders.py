@@ -10,7 +10,7 @@ import ray
 from larm import __version__
 from larm.cluster import connection
 from larm.common.config import Config, SandboxConfig
-from larm.common.errors import SandboxError, UserError, first_line
+from larm.common.errors import SandboxError, UserError, first_line, last_line
 from larm.common.logging import logger
 from larm.common.records import Status, Verdict
 from larm.sandbox.job import Job
@@ -85,7 +85,7 @@ class RaySandbox(Sandbox):
             try:
                 verdict = connection.result_of(self._graders[number].grade.remote(job))
             except connection.WORKER_LOST as error:
-                cause = connection.last_line(error)
+                cause = last_line(error)
                 logger.warning("A grader was lost, so its job is run again: %s", cause)
                 self._free_once_replaced(number)
                 continue

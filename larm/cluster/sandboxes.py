@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from larm.common.config import Config
 from larm.common.errors import UserError
+from larm.common.launch import launched_ranks
 from larm.sandbox.pool import Sandbox
 
 
@@ -20,7 +21,7 @@ def open_sandbox(config: Config) -> Iterator[Sandbox]:
     from larm.cluster.connection import connected
     from larm.cluster.graders import RaySandbox
 
-    if not config.ray.address and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if not config.ray.address and launched_ranks() > 1:
         raise UserError("Several ranks can share ray.graders only on a cluster. Set ray.address.")
     with connected(config), RaySandbox(config) as sandbox:
         yield sandbox

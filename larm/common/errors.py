@@ -22,7 +22,12 @@ class SandboxError(LarmError):
 
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote in one of ours."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+    return _lines(error)[0][:200]
+
+
+def last_line(error: BaseException) -> str:
+    """For an error that begins with a traceback, as Ray's do."""
+    return _lines(error)[-1][:300]
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -31,3 +36,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def _lines(error: BaseException) -> list[str]:
+    return (str(error).strip() or type(error).__name__).splitlines()

@@ -15,7 +15,13 @@ from larm import __version__
 from larm.common.config import Config
 from larm.common.config_loading import flatten, read_yaml, validate
 from larm.common.errors import UserError
-from larm.common.text_files import read_versioned, replacing, write_json, write_json_lines
+from larm.common.text_files import (
+    read_versioned,
+    replacing,
+    whole_json_lines,
+    write_json,
+    write_json_lines,
+)
 
 FORMAT_VERSION = 1
 
@@ -162,11 +168,8 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Forget the steps after `step`, which are about to be run again."""
         kept = []
-        for text in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            with contextlib.suppress(
-                ValueError, TypeError, KeyError
-            ):  # Torn by a kill or a power cut.
-                line = json.loads(text)
+        for line in whole_json_lines(self._metrics):
+            with contextlib.suppress(TypeError, KeyError):  # Not one of ours.
                 kept += [line] if line["step"] <= step else []
         write_json_lines(self._metrics, kept)
         for kind in get_args(Replies):

@@ -84,6 +84,15 @@ def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
+def whole_json_lines(path: Path) -> Iterator[Any]:
+    """Of a file that is appended to, less any line that a kill or a power cut has torn."""
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            yield json.loads(text)
+        except ValueError:
+            continue
+
+
 def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
     """A JSON file that larm stored, with its `format_version` checked."""
     try:

@@ -63,15 +63,13 @@ def prepare(
     dropped = list(builder.dropped) if isinstance(builder, TableBuilder) else []
     manifest = builder.manifest() if isinstance(builder, BuiltFolder) else {}
     verified = manifest.get("verified", False)
-    prepared = Prepared(
-        {split: built[split] for split in wanted}, dropped, verified or config.verify
-    )
+    chosen = {split: built[split] for split in wanted}
+    prepared = Prepared(chosen, dropped, verified or config.verify)
     for split in wanted:
         _drop_repeats(prepared, split)
     removed = manifest.get("settings", {}).get("decontaminate", [])
-    if (
-        left := [each for each in config.decontaminate if each not in removed]
-    ) and "train" in wanted:
+    left = [each for each in config.decontaminate if each not in removed]
+    if left and "train" in wanted:
         _decontaminate(prepared, builder, left)
     if limit:
         # Twice as many, so that there are enough even after some are dropped.

@@ -1,10 +1,10 @@
 """Keeps each task's graded replies as they come, so that a stopped evaluation can go on."""
 
-import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from larm.common.text_files import whole_json_lines
 from larm.evaluation.scores import Line
 
 
@@ -15,13 +15,8 @@ class Journal:
     folder: Path
 
     def read(self) -> dict[str, list[Line]]:
-        done = {}
-        for file in self.folder.glob("*.jsonl"):
-            for text in file.read_bytes().splitlines():
-                with contextlib.suppress(ValueError):  # A kill can leave half a line.
-                    lines = json.loads(text)
-                    done[lines[0]["task_id"]] = lines
-        return done
+        files = self.folder.glob("*.jsonl")
+        return {lines[0]["task_id"]: lines for file in files for lines in whole_json_lines(file)}
 
     def add(self, rank: int, lines: list[Line]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

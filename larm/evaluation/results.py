@@ -103,10 +103,8 @@ def pass_at_1_keys(results: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _curve_table(results: Mapping[str, Any]) -> Table:
-    keys, caution = (
-        pass_at_1_keys(results),
-        "Choose a checkpoint with eval.split=valid, not by this table.",
-    )
+    keys = pass_at_1_keys(results)
+    caution = "Choose a checkpoint with eval.split=valid, not by this table."
     table = Table(
         *("Step", *(f"{decoding} pass@1 (95% interval)" for decoding in keys)),
         caption=caution if results["split"] == "test" else None,

@@ -71,9 +71,8 @@ class _Evaluator:
     def of_model(self, stage: Stage) -> Evaluation:
         config, hardware, settings = stage.config, stage.hardware, self._settings
         seen = hardware.from_main(lambda: _seen_in_training(stage, self._tasks))
-        model = hardware.on_all(lambda: load_model(stage.source, hardware.dtype)).to(
-            hardware.device
-        )
+        model = hardware.on_all(lambda: load_model(stage.source, hardware.dtype))
+        model.to(hardware.device)
         if hardware.is_main:
             stage.run.start()
         samples = self._pass(stage, model, config.sampling, settings.samples, "Sampling")
@@ -142,7 +141,7 @@ class _Evaluator:
                 "samples_per_task": config.eval.samples,
                 **config.sampling.model_dump(exclude={"batch_size"}),
                 "seed": config.seed,
-                "precision": str(stage.hardware.dtype).removeprefix("torch."),
+                "precision": stage.hardware.precision,
             },
             "judge": {
                 "larm": __version__,

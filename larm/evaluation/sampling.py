@@ -17,6 +17,7 @@ def sample_and_grade(
     samples: int,
     title: str,
     keep: Callable[[Group], None] = lambda group: None,
+    **options: Any,
 ) -> list[Group]:
     def on_group(group: Group) -> None:
         keep(group)
@@ -24,7 +25,7 @@ def sample_and_grade(
 
     seeds = [derive_seed(stage.config.seed, "eval", task.task_id) for task in tasks]
     with Progress(title, len(stage.hardware.my_share(tasks))) as progress:
-        return stage.roll_out(interaction, tasks, seeds, samples, on_group=on_group)
+        return stage.roll_out(interaction, tasks, seeds, samples, on_group=on_group, **options)
 
 
 def greedily(sampling: SamplingConfig) -> SamplingConfig:

@@ -14,8 +14,8 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 
 from larm.common.config import Config
-from larm.common.cores import cores_for_this_rank
 from larm.common.errors import LarmError, UserError
+from larm.common.launch import cores_for_this_rank
 
 Item = TypeVar("Item")
 
@@ -42,12 +42,12 @@ class Hardware:
         )
         use_bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
         self.dtype = torch.bfloat16 if use_bf16 else torch.float32
+        self.precision = str(self.dtype).removeprefix("torch.")
         if on_cpu:
             _tune_for_cpu(config.threads)
 
     def __str__(self) -> str:
-        precision = str(self.dtype).removeprefix("torch.")
-        return f"{self.ranks} x {self.device.type}, {precision}{', FSDP2' * self.shards}"
+        return f"{self.ranks} x {self.device.type}, {self.precision}{', FSDP2' * self.shards}"
 
     def from_main(self, compute: Callable[[], Item]) -> Item:
         """Runs on the first rank only. All get its result, or its error."""

@@ -42,7 +42,7 @@ class Recorded:
         if command == "data":
             raise UserError(f"{path} holds a data set. Name the output_dir of a training run.")
         sft, rl = (path if command == name else path / name for name in ("sft", "rl"))
-        evaluated = path if command == "eval" else min(path.glob(f"{EVAL}*"), default=path / EVAL)
+        evaluated = path if command == "eval" else _evaluation_of_run(path)
         before, after = evaluated / step_name(0), evaluated
         if command == "quickstart":
             before, after = path / EVAL_BEFORE, path / EVAL_AFTER
@@ -75,6 +75,12 @@ class Recorded:
 def series(metrics: list[dict[str, Any]], name: str) -> dict[int, float]:
     """By step. A metric is absent from the steps that it does not apply to."""
     return {line["step"]: line[name] for line in metrics if isinstance(line.get(name), int | float)}
+
+
+def _evaluation_of_run(run: Path) -> Path:
+    """`eval`, or failing that another split's. One that has not finished hides no other."""
+    finished = (file.parent for file in run.glob(f"{EVAL}*/{RESULTS}"))
+    return min(finished, default=run / EVAL)
 
 
 def _evaluation(folder: Path) -> Evaluation | None:

@@ -9,8 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from larm.common.config import SandboxConfig
-from larm.common.cores import cores_for_this_rank
 from larm.common.errors import SandboxError
+from larm.common.launch import cores_for_this_rank
 from larm.common.records import Status, Verdict
 from larm.sandbox.connection import Connection, WorkerLost, cannot_confine
 from larm.sandbox.job import Job

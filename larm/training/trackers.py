@@ -12,6 +12,7 @@ from accelerate import tracking
 from larm.common.config import Config
 from larm.common.config_loading import flatten
 from larm.common.errors import UserError
+from larm.common.run_folder import step_name
 from larm.models.stage import Stage
 
 _PROJECT = "larm"
@@ -36,7 +37,7 @@ class Trackers:
             pixels = np.asarray(figure.canvas.buffer_rgba())[None, ..., :3]
             for tracker in self.started:
                 if tracker.name == "mlflow":
-                    tracker.log_figure(figure, f"{name}/step-{step:06d}.png")
+                    tracker.log_figure(figure, f"{name}/{step_name(step)}.png")
                 else:
                     layout = {"dataformats": "NHWC"} if tracker.name == "tensorboard" else {}
                     tracker.log_images({name: pixels}, step=step, **layout)

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,17 +27,17 @@ class Validation(NamedTuple):
 def validate(stage: Stage, learner: Learner, tasks: Sequence[Task]) -> Validation:
     rl, hardware, step = stage.config.rl, stage.hardware, learner.step
 
+    def sample(interaction: Any, tasks: Sequence[Task], count: int, title: str) -> list[Group]:
+        return sample_and_grade(stage, interaction, tasks, count, title, policy_version=step)
+
     def lines_of(groups: list[Group], decoding: str) -> list[Line]:
-        groups = [replace(group, policy_version=step) for group in groups]
         return [line | {"decoding": decoding} for line in rollout_lines(step, groups)]
 
     with learner.models() as (policy, critic):
         interaction = stage.interaction(policy, greedily(stage.config.sampling))
-        greedy = lines_of(sample_and_grade(stage, interaction, tasks, 1, "Validating"), "greedy")
+        greedy = lines_of(sample(interaction, tasks, 1, "Validating"), "greedy")
         interaction = stage.interaction(policy, critic=critic, reward=rl.reward)
-        watched = sample_and_grade(
-            stage, interaction, tasks[: rl.watched_tasks], rl.samples_per_prompt, "Watching"
-        )
+        watched = sample(interaction, tasks[: rl.watched_tasks], rl.samples_per_prompt, "Watching")
         traces = hardware.gather_shares(
             [_traces(stage, policy, group) for group in hardware.my_share(watched)]
         )

@@ -11,7 +11,7 @@ import ray
 from larm import __version__
 from larm.cluster import connection
 from larm.common.config import Config
-from larm.common.errors import LarmError
+from larm.common.errors import LarmError, last_line
 from larm.common.logging import logger
 from larm.common.records import Group, Task
 from larm.training.curriculum import Curriculum
@@ -139,7 +139,7 @@ class Dispatcher:
         return False
 
     def _replace(self, lost: Any, attempts: int, error: Exception) -> None:
-        cause = connection.last_line(error)
+        cause = last_line(error)
         if attempts >= connection.ATTEMPTS:
             raise LarmError(f"Rollout workers keep dying: {cause}")
         logger.warning("Replacing a rollout worker, and doing its work again: %s", cause)
