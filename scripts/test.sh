@@ -5,7 +5,9 @@ source "$(dirname "$0")/venv.sh"
 cd "$root"
 ruff check
 ruff format --check
-mypy
 lint-imports
+mypy & # On its own it would leave a core idle.
+types=$!
 # One thread each: two workers that both spin on every core would crawl.
 OMP_NUM_THREADS=1 pytest -n 2 --dist worksteal "$@"
+wait "$types"

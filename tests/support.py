@@ -120,5 +120,9 @@ def run_larm(*words, ranks=1, status=0, cwd=ROOT, module="larm", **environment):
     return result
 
 
+def run_in_turn(*commands, ranks, **environment):
+    return run_larm(json.dumps(commands), ranks=ranks, module="tests.in_turn", **environment)
+
+
 def configured(*words, **keys):
     return load_config([*words, *(f"{key}={value}" for key, value in keys.items())])

@@ -13,7 +13,7 @@ from larm.models.sampler import Sampler
 from larm.reporting.report import write_report
 from larm.training.rl import train_rl
 from larm.training.sft import train_sft
-from tests.support import configured, read_lines, run_larm, save_tiny_model
+from tests.support import configured, read_lines, run_in_turn, save_tiny_model
 from tests.training.toy import TOY
 
 
@@ -46,13 +46,21 @@ def test_scores_follow_from_the_verdicts(words, task_file, tmp_path, monkeypatch
         assert [line["passed"] for line in read_lines(tmp_path / file)] == [1, 0, 0, 0] * 5
 
 
-@pytest.mark.parametrize("tasks", [5, 1])
-def test_two_processes_give_the_samples_of_one(words, tmp_path, tasks):
-    words.append(f"eval.limit={tasks}")
-    evaluate(configured(*words, output_dir=tmp_path / "one"))
-    run_larm("eval", *words, f"output_dir={tmp_path}/two", ranks=2)
-    one, two = replies(tmp_path / "one"), replies(tmp_path / "two")
-    assert one == two and len(set(two)) == 4 * tasks
+def test_two_processes_give_the_samples_of_one(words, tmp_path):
+    """Of a model, with shares that are unequal or empty, and of a whole run."""
+    run = tmp_path / "run"
+    train_rl(configured(*words, *TOY, "rl.validate_every=0", output_dir=run))
+    cases = {5: words, 1: words, 3: [str(run)]}
+
+    def settings(tasks, ranks):
+        return [*cases[tasks], f"eval.limit={tasks}", f"output_dir={tmp_path}/{ranks}/{tasks}"]
+
+    run_in_turn(*(["eval", *settings(tasks, "two")] for tasks in cases), ranks=2)
+    for tasks in cases:
+        results = evaluate(evaluation_config(settings(tasks, "one")))
+        one, two = (tmp_path / f"{ranks}/{tasks}" for ranks in ("one", "two"))
+        assert replies(one) == replies(two) and len(set(replies(two))) == 4 * tasks
+        assert results == json.loads((two / "results.json").read_text())
 
 
 def test_a_model_without_a_template(words, tmp_path):
@@ -114,6 +122,8 @@ def test_a_run_is_scored_at_every_checkpoint_on_its_own_data(words, tmp_path, ca
     scored = (run / "eval/step-000001/results.json").stat().st_mtime_ns
     assert len(evaluate(evaluation_config([f"model={run}/", "eval.limit=3"]))["curve"]) == 4
     assert (run / "eval/step-000001/results.json").stat().st_mtime_ns == scored
+    (run / "eval").rename(run / "eval-train")
+    (run / "eval").mkdir()  # One that has only begun.
     assert "3 tasks of the train split" in write_report(run).read_text()
     assert evaluation_config([str(run), "eval.split=valid"]).output_dir == f"{run}/eval-valid"
     assert evaluation_config([str(run), "data.name=mbpp"]).data.source is None

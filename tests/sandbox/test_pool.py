@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks.judge_soak import census, soak
 from larm.common.config import SandboxConfig
-from larm.common.cores import cores_for_this_rank
 from larm.common.errors import SandboxError
+from larm.common.launch import cores_for_this_rank
 from larm.common.records import Status
 from larm.data.envs.kodcode_env import KodCodeEnv
 from larm.sandbox import connection

@@ -1,7 +1,5 @@
 """RL on two real CPU ranks, with whole copies of the model and with FSDP2."""
 
-import json
-
 import pytest
 import torch
 from accelerate.commands.config.config_args import load_config_from_file
@@ -12,7 +10,7 @@ from larm.models.hardware import Hardware
 from larm.training.rl import train_rl
 from larm.training.sft import train_sft
 from tests.models.reference import relative_error
-from tests.support import ROOT, configured, read_lines, run_larm
+from tests.support import ROOT, configured, read_lines, run_in_turn, run_larm
 from tests.training.toy import TOY
 
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
@@ -42,11 +40,11 @@ def test_two_ranks_draw_the_samples_and_find_the_gradients_of_one(words, tmp_pat
     """The two are also stopped after one step, and continued."""
     words += [*TOY, "rl.learning_rate=1e-6", "rl.critic_learning_rate=1e-6", "rl.validate_every=0"]
     runs = [
-        [*words, *case, f"rl.steps={steps}", f"output_dir={tmp_path}/two/{name}"]
+        ["rl", *words, *case, f"rl.steps={steps}", f"output_dir={tmp_path}/two/{name}"]
         for name, case in CASES.items()
         for steps in (1, 2)
     ]
-    run_larm(json.dumps(runs), ranks=2, module="tests.training.in_turn", **launch)
+    run_in_turn(*runs, ranks=2, **launch)
     for name, case in CASES.items():
         one, two = tmp_path / "one" / name, tmp_path / "two" / name
         train_rl(configured(*words, *case, output_dir=one))

@@ -11,7 +11,7 @@ from larm.common.errors import LarmError
 from larm.training import checkpoints, learner, sft
 from larm.training.interruption import Interrupted
 from larm.training.rl import train_rl
-from tests.support import ROOT, command, configured, read_lines, run_larm
+from tests.support import ROOT, command, configured, read_lines, run_in_turn
 from tests.training.toy import TOY
 
 
@@ -81,7 +81,6 @@ def test_a_killed_run_ends_with_the_unbroken_runs_weights(words, tmp_path, ranks
     step, delay = random.randint(1, 15), random.random() / 10
     print(f"Killed {delay} s after step {step}")
     words += ["rl.steps=30", "threads=1"]
-    run_larm("rl", *words, f"output_dir={tmp_path}/unbroken", ranks=ranks)
     again = ["rl", *words, f"output_dir={tmp_path}/run"]
     with psutil.Popen(command(*again, ranks=ranks), cwd=ROOT, stderr=subprocess.DEVNULL) as job:
         while (
@@ -92,7 +91,7 @@ def test_a_killed_run_ends_with_the_unbroken_runs_weights(words, tmp_path, ranks
         for process in [*(job.children() if ranks > 1 else []), job]:
             process.kill()
     assert not (tmp_path / "run/final").exists()
-    run_larm(*again, ranks=ranks)
+    run_in_turn(again, ["rl", *words, f"output_dir={tmp_path}/unbroken"], ranks=ranks)
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
 
 

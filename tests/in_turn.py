@@ -1,0 +1,10 @@
+"""Several commands in one launch, because starting the ranks takes longer than the commands."""
+
+import json
+import sys
+
+from larm.cli import app
+
+if __name__ == "__main__":
+    for words in json.loads(sys.argv[1]):
+        app(words, standalone_mode=False)
