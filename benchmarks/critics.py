@@ -5,6 +5,7 @@ Each step's values are taken before the critic learns from that step, on tasks n
 
 import argparse
 import dataclasses
+import random
 import time
 
 import numpy as np
@@ -42,6 +43,13 @@ def with_values(group: Group, critic: Critic, tree: Tree, states: torch.Tensor) 
     return dataclasses.replace(group, rollouts=tuple(rollouts))
 
 
+def explained(groups: list[list[batches.Sample]]) -> float:
+    samples = [sample for group in groups for sample in group]
+    values = np.concatenate([sample.completion.values for sample in samples])
+    returns = np.concatenate([sample.returns for sample in samples])
+    return advantages.explained_variance(values, returns)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
@@ -62,7 +70,7 @@ def main() -> None:
     splits = assign_splits(tasks, [""] * len(tasks), config.data)
     tasks = [task for task, split in zip(tasks, splits, strict=True) if split == "train"]
     seconds = dict.fromkeys(["sample", "policy pass", *KINDS], 0.0)
-    seen: dict[str, list[batches.Sample]] = {kind: [] for kind in KINDS}
+    seen: dict[str, list[list[batches.Sample]]] = {kind: [] for kind in KINDS}
 
     with Sandbox(config.sandbox) as sandbox:
         sampler = Sampler(policy, source.chat, config.sampling, hardware.dtype)
@@ -86,14 +94,17 @@ def main() -> None:
             updater.learn(valued)
             seconds[kind] += time.perf_counter() - started
             if step >= args.steps // 2:
-                seen[kind] += batches.to_samples(valued, config.rl)
+                seen[kind] += [batches.to_samples([group], config.rl) for group in valued]
 
     print({name: round(each / args.steps, 2) for name, each in seconds.items()}, "seconds a step")
-    for kind, samples in seen.items():
-        values = np.concatenate([sample.completion.values for sample in samples])
-        returns = np.concatenate([sample.returns for sample in samples])
-        explained = advantages.explained_variance(values, returns)
-        print(f"{kind}: explains {explained:.3f} over the last half, {len(samples)} replies")
+    for kind, last in seen.items():
+        draw = random.Random(config.seed).choices
+        resampled = [explained(draw(last, k=len(last))) for _ in range(1000)]
+        low, high = np.quantile(resampled, [0.025, 0.975])
+        print(
+            f"{kind}: explains {explained(last):.1%} ({low:.1%} to {high:.1%}) "
+            f"in the {len(last)} mixed groups of the last half"
+        )
 
 
 if __name__ == "__main__":
