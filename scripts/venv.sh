@@ -15,11 +15,15 @@ find_python() {
     return 2
 }
 
+pip_install() {
+    python -m pip install --quiet --no-compile --constraint "$versions" "$@"
+}
+
 # The default Linux build brings several GB of CUDA libraries.
 install_torch_for_cpu() {
     local torch
     torch="$(grep '^torch==' "$versions")"
-    python -m pip install --quiet --constraint "$versions" "$torch+cpu" 2>/dev/null && return
+    pip_install "$torch+cpu" 2>/dev/null && return
     # pip's indexes do not have it. uv knows where PyTorch publishes it.
     python -m pip install --quiet uv
     python -m uv pip install --quiet --torch-backend cpu --constraint "$versions" "$torch"
@@ -37,6 +41,8 @@ if [ "$(cat "$root/.venv/installed" 2>/dev/null)" != "$wanted" ]; then
     if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then
         install_torch_for_cpu
     fi
-    python -m pip install --quiet --constraint "$versions" --editable "$root[dev]"
+    pip_install --editable "$root[dev]"
+    # pip would compile on one core. Some packages ship files that do not compile.
+    python -m compileall -qq -j 0 "$root/.venv/lib" 2>/dev/null || true
     echo "$wanted" >"$root/.venv/installed"
 fi
