@@ -29,6 +29,7 @@ from larm.training import advantages, batches
 from larm.training.updater import Updater
 
 KINDS = ("head", "lstm", "separate")
+SETTINGS = ("configs/kodcode-cpu.yaml", "rl.learning_rate=1e-5", "rl.loss_average=token")
 
 
 @torch.no_grad()
@@ -56,7 +57,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     args = parser.parse_args()
-    words = ["configs/kodcode-cpu.yaml", f"rl.critic_warmup_steps={args.steps}", *args.settings]
+    words = [*SETTINGS, f"rl.critic_warmup_steps={args.steps}", *args.settings]
     configs = {kind: load_config([*words, f"rl.critic={kind}"]) for kind in KINDS}
     config = configs["head"]
     hardware, source = Hardware(config), find_model(config.model)

@@ -1,4 +1,4 @@
-# A small model on a laptop: under an hour of RL on 2 cores. docs/results.md has what it gains.
+# A small model on a laptop: about an hour of RL on 2 cores. docs/results.md has what it gains.
 # All 10,000 tasks are verified first, which takes some minutes, once.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -13,13 +13,15 @@ sft:
   per_device_train_batch_size: 2
   gradient_accumulation_steps: 2
 rl:
-  steps: 40
+  steps: 34
   prompts_per_step: 16
   samples_per_prompt: 4
-  learning_rate: 1e-5
+  reward: fraction
+  loss_average: sequence
+  learning_rate: 7e-6
   warmup_steps: 2
-  save_every: 20
-  validate_every: 20
+  save_every: 17
+  validate_every: 17
   valid_limit: 64
   watched_tasks: 8
 eval:
