@@ -55,7 +55,7 @@ class Curriculum:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._owed = state["owed"]
+        self._owed = state.get("owed", [])  # Optional in format version 1.
         self._drawn = state["drawn"]
         self._priorities = np.array(state["priorities"])
         self._last_drawn = np.array(state["last_drawn"])

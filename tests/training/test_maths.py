@@ -35,6 +35,14 @@ def test_tasks_drawn_but_unused_come_first_after_a_restart():
     assert after.draw(2) + after.draw(3) == unused + before.draw(2)
 
 
+def test_a_stored_curriculum_need_not_owe_any_task():
+    tasks = [Task(str(number), "", "") for number in range(5)]
+    before, after = (Curriculum(tasks, 0, prioritised=True) for _ in range(2))
+    before.draw(2)
+    after.restore({key: value for key, value in before.state().items() if key != "owed"})
+    assert after.draw(4) == before.draw(4)
+
+
 def test_returns_of_three_tokens():
     assert advantages.gae(1, [0, 0, 0], 1, 1).tolist() == [1, 1, 1]
 
