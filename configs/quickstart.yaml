@@ -1,4 +1,4 @@
-# `larm quickstart`: sized for about a quarter of an hour on 2 CPU cores.
+# `larm quickstart`: sized for about ten minutes on 2 CPU cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:  # Left out if you name data of your own.
   name: starter
