@@ -1,4 +1,4 @@
-# A small model on a laptop: about an hour of RL on 2 cores. docs/results.md has what it gains.
+# A small model on a laptop: up to an hour of RL on 2 cores. docs/results.md has what it gains.
 # All 10,000 tasks are verified first, which takes some minutes, once.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
