@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from larm.common.config import SPLITS
+from larm.common.config import SPLITS, DataConfig
 from larm.common.errors import UserError
 from larm.common.logging import logger
 from larm.common.records import Task
 from larm.common.seeds import content_id
+from larm.data import extra_valid
 from larm.data.builders.base_builder import BaseDatasetBuilder
 from larm.data.builders.built_folder import BuiltFolder, manifest_of
 from larm.data.builders.table_builder import TableBuilder
@@ -71,7 +72,7 @@ def prepare(
     """Build, decontaminate and verify the `wanted` splits. Of some, only a few are `needed`."""
     config, manifest = builder.config, manifest_of(builder)
     splits = {split: TaskTable.of(tasks) for split, tasks in builder.build_tasks(mode).items()}
-    prepared = Prepared(splits, list(builder.dropped) if isinstance(builder, TableBuilder) else [])
+    prepared = Prepared(dict(splits), [*builder.dropped] if isinstance(builder, TableBuilder) else [])
     prepared.verified = config.verify or all(map(_is_verified, builder.parts.values()))
     prepared.weights = _weights(builder)
     for split in SPLITS:
@@ -80,8 +81,8 @@ def prepare(
         _drop_beyond_limit(prepared, config.limit)
     with_references = _sources_with_references(builder, splits.values())
     prepared.splits = {split: prepared.splits[split] for split in wanted}
-    removed = manifest.get("settings", {}).get("decontaminate", [])
-    left = [each for each in config.decontaminate if each not in removed]
+    built_with = manifest.get("settings", {})
+    left = [x for x in config.decontaminate if x not in built_with.get("decontaminate", [])]
     if left and "train" in wanted:
         prepared.drop("train", overlaps(prepared.splits["train"], builder, left))
     for split, count in (needed or {}).items():
@@ -90,6 +91,8 @@ def prepare(
             tasks = prepared.splits[split]
             prepared.splits[split] = tasks.take(sorted(_first_by_hash(tasks, 2 * count + 8)))
     _examine(prepared, builder, sandbox, with_references)
+    if "valid" in wanted and config.extra_valid not in ([], built_with.get("extra_valid")):
+        _add_extra_valid(prepared, config, sandbox, splits.values())
     if config.instruction is not None:
         for split, tasks in prepared.splits.items():
             prepared.splits[split] = tasks.with_instruction(config.instruction)
@@ -143,6 +146,18 @@ def _drop_beyond_limit(prepared: Prepared, limit: int) -> None:
     kept = {mark for _, group in by_source for mark in itertools.islice(group, limit)}
     for split in marks:
         prepared.drop(split, ("" if mark in kept else BEYOND_LIMIT for mark in marks[split]))
+
+
+def _add_extra_valid(
+    prepared: Prepared, config: DataConfig, sandbox: Sandbox, in_use: Iterable[TaskTable]
+) -> None:
+    builder = extra_valid.extra_builder(config)
+    splits = {split: TaskTable.of(tasks) for split, tasks in builder.build_tasks("sft").items()}
+    offered = Prepared({"valid": TaskTable.of(extra_valid.offered(builder, splits))}, [])
+    _examine(offered, builder, sandbox, _sources_with_references(builder, splits.values()))
+    kept, dropped = extra_valid.without_copies([*offered.splits["valid"]], in_use)
+    prepared.splits["valid"] = TaskTable.of([*prepared.splits["valid"], *kept])
+    prepared.dropped += offered.dropped + dropped
 
 
 def _sources_with_references(builder: BaseDatasetBuilder, splits: Iterable[TaskTable]) -> set[str]:

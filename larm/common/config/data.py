@@ -55,6 +55,8 @@ class DataConfig(Section):
     """Check each task's tests against its reference and against solutions that do nothing."""
     decontaminate: Names = []
     """Benchmarks, as `name` or `name:source`. Training tasks that overlap them are removed."""
+    extra_valid: Names = []
+    """More sources for the valid split, written as in a mix. Near copies are left out."""
     subsets: Names = []
     """KodCode: keep only these subsets."""
     difficulties: Names = []

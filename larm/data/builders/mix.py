@@ -20,6 +20,7 @@ from larm.data.readers.sources import Source
 from larm.data.readers.tables import SUFFIXES
 
 _ENDING = rf"(?i)({'|'.join(map(re.escape, SUFFIXES))})(\.gz)?$"
+_OF_THE_WHOLE = {"source", "weights", "columns", "extra_valid"}
 
 
 class Mix(TableBuilder):
@@ -61,7 +62,7 @@ class Mix(TableBuilder):
 
 def _settings_of(source: str, config: DataConfig) -> DataConfig:
     """Only settings that differ from their defaults, because a stored run has set them all."""
-    settings = config.model_dump(exclude_defaults=True, exclude={"source", "weights", "columns"})
+    settings = config.model_dump(exclude_defaults=True, exclude=_OF_THE_WHOLE)
     if RATIO_KEYS & settings.keys():
         settings |= config.model_dump(include=set(RATIO_KEYS))
     name, _, place = source.partition(":")
