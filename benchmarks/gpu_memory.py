@@ -72,18 +72,20 @@ def rl_step(source: ModelSource, config: Config) -> None:
     critic = new_critic(rl, policy, source, config.lora)
     updater = Updater(policy, critic, None, estimator_for(rl), rl, sampling, 0, hardware)
     prompt, length = (1,) * config.data.max_prompt_tokens, sampling.max_new_tokens
-    reply = Completion((1,) * length, (0.0,) * length, "", "length", (0.0,) * length)
-    group = [Sample(0, prompt, reply, np.ones(length), np.ones(length)) for _ in range(8)]
+    zeros = (0.0,) * length
+    # They differ from the first token on, or they would be computed only once.
+    replies = [Completion((token,) * length, zeros, "", "length", zeros) for token in range(8)]
+    group = [Sample(0, prompt, reply, np.ones(length), np.ones(length)) for reply in replies]
     updater.accumulate_gradients(group[:1])
     updater.optimizer.step()
     updater.optimizer.zero_grad()
 
     rows, size = sampling.batch_size, rl.samples_per_prompt
     with torch.no_grad(), linears.for_sampling(policy, torch.bfloat16, rows):
-        decoder = SharedPromptDecoder(policy, rows, 2 * rows // size, size, len(prompt), length)
+        decoder = SharedPromptDecoder(policy, rows, 2 * rows // size, len(prompt), length)
         with torch.autocast("cpu", torch.bfloat16):
             decoder.add([Start(prompt, size)])
-            decoder._rows = [[row // size, row % size, length - 2] for row in range(rows)]
+            decoder._rows = [[row // size, length - 2] for row in range(rows)]
             decoder.step(torch.ones(rows, dtype=torch.long))[1].float().log_softmax(-1).exp()
     del decoder
     updater.accumulate_gradients(group)

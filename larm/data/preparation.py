@@ -72,7 +72,9 @@ def prepare(
     """Build, decontaminate and verify the `wanted` splits. Of some, only a few are `needed`."""
     config, manifest = builder.config, manifest_of(builder)
     splits = {split: TaskTable.of(tasks) for split, tasks in builder.build_tasks(mode).items()}
-    prepared = Prepared(dict(splits), [*builder.dropped] if isinstance(builder, TableBuilder) else [])
+    prepared = Prepared(
+        dict(splits), [*builder.dropped] if isinstance(builder, TableBuilder) else []
+    )
     prepared.verified = config.verify or all(map(_is_verified, builder.parts.values()))
     prepared.weights = _weights(builder)
     for split in SPLITS:

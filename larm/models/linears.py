@@ -13,26 +13,35 @@ Forward = Callable[[Tensor], Tensor]
 
 # Below this many weights, calling oneDNN costs more than it saves.
 _MIN_WEIGHTS_FOR_ONEDNN = 1 << 16
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def for_sampling(
     model: nn.Module, dtype: torch.dtype, rows: int
 ) -> contextlib.AbstractContextManager[None]:
     """Prepared copies of the weights. They last for this block only, so they are never stale."""
-    return _replacing(model, functools.partial(_prepared, dtype=dtype, rows=rows))
+    return _replacing(model, functools.partial(_prepared_on_first_use, dtype=dtype, rows=rows))
+
+
+def for_few_rows(weight: Tensor, bias: Tensor | None, rows: int) -> Forward:
+    """With few rows, rearranging the weights is most of a product. oneDNN can do it just once."""
+    if not _suits_onednn(weight):
+        return lambda inputs: F.linear(inputs, weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return lambda inputs: _onednn(inputs, packed, bias)
 
 
 def for_training(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Products by oneDNN. PyTorch's default, MKL, runs at half the speed on recent AMD CPUs."""
+    """Products by oneDNN, where that is the faster."""
     return _replacing(
         model,
-        lambda layer: functools.partial(_linear, layer) if _suits_onednn(layer.weight) else None,
+        lambda layer: functools.partial(_linear, layer) if _beats_mkl(layer.weight) else None,
     )
 
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight.T`, with no gradient."""
-    return _onednn(inputs, weight) if _suits_onednn(weight) else inputs @ weight.T
+    return _onednn(inputs, weight) if _beats_mkl(weight) else inputs @ weight.T
 
 
 @contextlib.contextmanager
@@ -50,16 +59,18 @@ def _replacing(model: nn.Module, make: Callable[[nn.Linear], Forward | None]) ->
             vars(layer).pop("forward", None)
 
 
-def _prepared(layer: nn.Linear, dtype: torch.dtype, rows: int) -> Forward | None:
+def _prepared_on_first_use(layer: nn.Linear, dtype: torch.dtype, rows: int) -> Forward:
+    """A fused trunk has its own copies, and never calls most of the layers."""
+    prepared = functools.cache(lambda: _prepared(layer, dtype, rows))
+    return lambda inputs: prepared()(inputs)
+
+
+def _prepared(layer: nn.Linear, dtype: torch.dtype, rows: int) -> Forward:
     weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
     if dtype == torch.bfloat16 != weight.dtype:  # Autocast would cast them again for every token.
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         return lambda inputs: F.linear(inputs.to(dtype), weight, bias)
-    if _suits_onednn(weight):
-        # With few rows, rearranging the weights is most of a product. oneDNN can do it just once.
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-        return lambda inputs: _onednn(inputs, packed, bias)
-    return None
+    return for_few_rows(weight, bias, rows)
 
 
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -82,6 +93,11 @@ class _Product(torch.autograd.Function):
         if inputs is None:
             return on_inputs, None
         return on_inputs, _onednn(on_output.flatten(0, -2).T, inputs.flatten(0, -2).T)
+
+
+def _beats_mkl(weight: Tensor) -> bool:
+    """On AMD's CPUs, PyTorch's default, MKL, leaves AVX-512 unused. Without that it is faster."""
+    return _HAS_AVX512 and _suits_onednn(weight)
 
 
 def _suits_onednn(weight: Tensor) -> bool:

@@ -259,7 +259,7 @@ class Updater:
 
 def usual_micro_batch_tokens(uses_lora: bool, device: torch.device) -> int:
     if device.type == "cpu":
-        return 640
+        return 1024
     return 2048 if uses_lora else 4096  # Whoever picks LoRA is short of memory.
 
 

@@ -65,7 +65,7 @@ def test_the_sampler_agrees_with_the_learner_despite_large_biases():
 @torch.inference_mode()
 def test_decoding_never_waits_for_the_gpu(architecture):
     model, tokens = make_model(architecture).cuda(), torch.tensor([5, 6], device="cuda")
-    decoder = SharedPromptDecoder(model, 2, 1, 2, 9, 8)
+    decoder = SharedPromptDecoder(model, 2, 1, 9, 8)
     with linears.for_sampling(model, torch.bfloat16, 2), torch.autocast("cuda", torch.bfloat16):
         decoder.add([Start(random_ids(9), 2)])
         decoder.step(tokens)

@@ -60,6 +60,20 @@ def test_logprobs_match_the_plain_forward_pass(architecture, lora, monkeypatch):
         nudge(model, twin)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"attention_bias": True, "mlp_bias": True},
+        {"hidden_act": "gelu"},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}},
+    ],
+)
+def test_a_llamas_variations_are_sampled_rightly(changes):
+    model, twin = model_and_twin("llama", **changes)
+    nudge(model, twin)
+    assert largest_gap(draw(model, temperature=1), twin, 1) < 1e-4
+
+
 @pytest.mark.parametrize("architecture", ["llama", "sliding", "general"])
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_replies_do_not_depend_on_batching(architecture, temperature):
@@ -130,14 +144,14 @@ def test_each_prompt_is_read_once_and_the_cache_does_not_grow(monkeypatch):
     def watched(self, starts):
         outputs = add(self, starts)
         read.extend(start.prompt for start in starts)
-        sizes.add(sum(each.numel() for each in vars(self).values() if torch.is_tensor(each)))
+        sizes.add(sum(each.numel() for name, each in vars(self).items() if "cache" in name))
         return outputs
 
     monkeypatch.setattr(SharedPromptDecoder, "add", watched)
     draw(make_model())
     assert sorted(read) == sorted(PROMPTS)
     draw(make_model(), prompts=10 * PROMPTS)
-    assert len(sizes) == 1
+    assert len(sizes) == 1 and min(sizes) > 0
 
 
 def test_a_checkpoints_own_sampling_settings_are_ignored_but_its_stop_ids_are_not(tmp_path):

@@ -2,6 +2,8 @@ from itertools import pairwise
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from larm.models import linears
 from larm.models.forward import attention, logprobs, varlen
@@ -23,6 +25,7 @@ TREES = [
     Tree(random_ids(9), [random_ids(7), random_ids(1), random_ids(12)]),
     Tree(random_ids(1, seed=1), [random_ids(2)]),
     Tree(random_ids(3), [random_ids(4), random_ids(4, seed=1)]),
+    Tree(random_ids(9)[:6] + random_ids(2), [random_ids(7), random_ids(7)[:3] + random_ids(4)]),
 ]
 
 
@@ -51,6 +54,7 @@ def either_attention(request, monkeypatch):
 def test_scores_and_gradients_match_the_plain_forward_pass(architecture, lora, monkeypatch):
     monkeypatch.setitem(logprobs._LOGITS_AT_ONCE, "cpu", 7 * 400)
     monkeypatch.setattr(linears, "_MIN_WEIGHTS_FOR_ONEDNN", 1)
+    monkeypatch.setattr(linears, "_HAS_AVX512", True)
     model, twin = model_and_twin(architecture, lora)
     for _ in ("as loaded", "after an update"):
         with linears.for_training(model):
@@ -105,11 +109,34 @@ def test_a_prompt_is_computed_once_and_nothing_is_padded():
     assert packed.token_ids.shape == (1, 9 + 6 + 0 + 11)
 
 
-def test_no_tensor_of_all_the_logits_is_kept():
-    model, kept = make_model(), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
-        score(model, TREES, 1.0)
-    assert kept and not [shape for shape in kept if shape[-1:] == (400,)]
+def test_what_sequences_begin_with_is_computed_once():
+    trees = [Tree((1, 2, 3), [(4, 5, 6), (4, 5, 7, 8), (4, 5, 6)]), Tree((1, 2, 9), [(4, 5)])]
+    assert Packed(trees, torch.device("cpu")).token_ids.tolist() == [[1, 2, 3, 4, 5, 7, 9, 4]]
+
+
+_OF_FEW_IDS = st.lists(st.integers(5, 6), min_size=1, max_size=7).map(tuple)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "sliding"])
+@settings(max_examples=15)
+@given(st.lists(st.tuples(_OF_FEW_IDS, st.lists(_OF_FEW_IDS, min_size=1, max_size=3)), min_size=1))
+def test_sequences_that_overlap_get_the_plain_scores_and_gradient(architecture, trees):
+    model, twin = model_and_twin(architecture)
+    ours = score(model, [Tree(*each) for each in trees], 0.7).logprobs
+    pairs = [(prompt, reply) for prompt, replies in trees for reply in replies]
+    plain = torch.cat([plain_scores(twin, *pair, 0.7)[0] for pair in pairs])
+    ((ours + plain) * torch.rand_like(plain)).sum().backward()
+    assert (ours - plain).abs().max() < 1e-4
+    assert relative_error(gradient(model), gradient(twin)) < 1e-5
+
+
+def test_only_a_bounded_number_of_logits_is_kept(monkeypatch):
+    monkeypatch.setitem(logprobs._LOGITS_AT_ONCE, "cpu", 2 * 400)
+    model, saved = make_model(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        chosen = score(model, TREES, 1.0).logprobs
+    assert saved and not [each for each in saved if each.shape[-1:] == (400,)]
+    assert sum(map(len, chosen.grad_fn.kept.values())) == 8 < len(chosen)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "general"])

@@ -88,7 +88,7 @@ class RlConfig(Section):
     minibatches: Count = 1
     """Optimiser updates in each pass."""
     micro_batch_tokens: Count | None = None
-    """Tokens a pass: 640 on a CPU, 4096 on a GPU, or 2048 there with LoRA. It bounds memory."""
+    """Tokens a pass: 1024 on a CPU, 4096 on a GPU, or 2048 there with LoRA. It bounds memory."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     clip_low: Share = 0.2

@@ -1,6 +1,5 @@
-"""Chosen tokens' log-probabilities and entropies, without ever holding all the logits."""
+"""Chosen tokens' log-probabilities and entropies, holding only a bounded number of logits."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,8 +7,10 @@ from torch import Tensor
 
 from larm.models.linears import product
 
-_LOGITS_AT_ONCE = {"cpu": 1 << 23}
+_LOGITS_AT_ONCE = {"cpu": 1 << 24}
 _LOGITS_AT_ONCE_ON_A_GPU = 1 << 27
+# Computing them again takes a tenth of a CPU's training pass. A GPU is shorter of memory.
+_CHUNKS_KEPT = {"cpu": 4}
 
 
 def from_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -31,14 +32,19 @@ def from_hidden(
 
 
 class _Chunked(torch.autograd.Function):
-    """The backward pass computes each chunk's logits again, and turns them into their gradient."""
+    """The backward pass turns each chunk's logits, kept or computed again, into their gradient."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
         chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        for rows, logprobs in _chunks(hidden, weight, temperature):
+        ctx.kept = {}
+        room = _CHUNKS_KEPT.get(hidden.device.type, 0) if any(ctx.needs_input_grad) else 0
+        for index, rows in enumerate(_chunks(hidden, weight)):
+            logprobs = _logprobs(hidden[rows], weight, temperature)
+            if index < room:
+                ctx.kept[index] = logprobs
             chosen[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
             entropy[rows] = -logprobs.exp().mul_(logprobs).sum(dim=-1)
         ctx.save_for_backward(hidden, weight, targets, entropy)
@@ -52,7 +58,10 @@ class _Chunked(torch.autograd.Function):
         on_chosen = torch.zeros_like(entropy) if on_chosen is None else on_chosen
         on_hidden = torch.empty_like(hidden)
         on_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        for rows, logprobs in _chunks(hidden, weight, ctx.temperature):
+        for index, rows in enumerate(_chunks(hidden, weight)):
+            logprobs = ctx.kept.pop(index, None)
+            if logprobs is None:
+                logprobs = _logprobs(hidden[rows], weight, ctx.temperature)
             # With p the softmax of z: d(log p[t])/dz = onehot(t) - p, and dH/dz = -p (log p + H).
             direct = on_chosen[rows, None] / ctx.temperature
             through_p = direct
@@ -69,9 +78,11 @@ class _Chunked(torch.autograd.Function):
         return on_hidden, on_weight, None, None
 
 
-def _chunks(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     at_once = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE_ON_A_GPU)
     size = max(1, at_once // len(weight))
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        yield rows, product(hidden[rows], weight).float().div_(temperature).log_softmax(dim=-1)
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _logprobs(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
+    return product(hidden, weight).float().div_(temperature).log_softmax(dim=-1)

@@ -1,4 +1,4 @@
-"""Prompts and their replies in one row of tokens, with no padding and each prompt only once."""
+"""Prompts and their replies in one row of tokens, with no padding and nothing twice."""
 
 import functools
 import itertools
@@ -47,65 +47,71 @@ Past = Sequence[tuple[Tensor, Tensor]]
 
 
 class Packed:
-    """A reply's last token predicts nothing, so it is not fed to the model. Nor is the past."""
+    """A reply's last token predicts nothing, so it is not fed to the model. Nor is the past.
+
+    The tokens form a prefix tree: what several prompts or replies begin with is fed only once.
+    """
 
     def __init__(self, trees: Sequence[Tree], device: torch.device, past: Past = ()) -> None:
         self._past = past
         self._known = known = past[0][0].shape[2] if past else 0
-        token_ids: list[int] = []
-        positions: list[int] = []
+        self._token_ids: list[int] = []
+        self._positions: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+        """From a token's place and the next token's id to that one's place."""
+        self._query_lengths: list[int] = []
+        """Of each branch: the stretch of new tokens that a prompt or a reply brought."""
+        self._key_places: list[list[int]] = []
+        """Of each branch, the places of all tokens up to its end. The past's come first."""
         predictors: list[int] = []
-        self._segments: list[list[int]] = []
-        """For each tree, the number of tokens fed of its prompt, then of each reply."""
         for tree in trees:
-            prompt, replies = tree.prompt, tree.replies
-            token_ids += prompt[known:]
-            positions += range(known, len(prompt))
-            prompt_end = len(token_ids) - 1
+            prompt = self._extended([*range(known)], tree.prompt[known:])
             for reply, stretches in tree.turns():
-                fed = len(reply) - 1
-                before = [prompt_end, *range(len(token_ids), len(token_ids) + fed)]
-                predictors += [before[place] for stretch in stretches for place in stretch]
-                token_ids += reply[:-1]
-                positions += range(len(prompt), len(prompt) + fed)
-            fed_replies = [len(reply) - 1 for reply in replies if len(reply) > 1]
-            self._segments.append([len(prompt) - known, *fed_replies])
-        self.token_ids = torch.tensor([token_ids], device=device)
-        self.positions = torch.tensor([positions], device=device)
+                before = self._extended(prompt, reply[:-1])[len(prompt) - 1 :]
+                predictors += [before[place] - known for stretch in stretches for place in stretch]
+        self.token_ids = torch.tensor([self._token_ids], device=device)
+        self.positions = torch.tensor([self._positions], device=device)
         self.predictors = torch.tensor(predictors, device=device, dtype=torch.long)
         """For each scored token in turn, the place whose hidden state predicts it."""
+        self._all_key_places = torch.tensor([*itertools.chain(*self._key_places)], device=device)
+        self._key_lengths = [*map(len, self._key_places)]
         self._mask = functools.cache(functools.partial(_causal_mask, device))
 
     def attend(self, call: AttentionCall) -> Tensor:
-        """Each reply attends to its prompt and itself, so the cost is linear in their number."""
+        """Each branch attends only to what precedes it, so the cost is linear in their number."""
         layer, query, key, value, scale, window = call
+        if self._past:
+            past_key, past_value = self._past[layer]
+            key, value = torch.cat([past_key, key], dim=2), torch.cat([past_value, value], dim=2)
+        key, value = (  # Shaped (token, head, dim).
+            each[0].transpose(0, 1).index_select(0, self._all_key_places) for each in (key, value)
+        )
         if varlen.can_attend(query):
-            if self._past:
-                key, value = (
-                    torch.cat(pair, dim=2)
-                    for pair in zip(self._past[layer], (key, value), strict=True)
-                )
             return self._sequences.attend(query, key, value, scale, window)
+        keys, values = (
+            each.transpose(0, 1)[None].split(self._key_lengths, dim=2) for each in (key, value)
+        )
+        branches = zip(query.split(self._query_lengths, dim=2), keys, values, strict=True)
+        return torch.cat([self._attention(*each, scale, window) for each in branches], dim=1)
 
-        lengths = [*itertools.chain.from_iterable(self._segments)]
-        pieces = zip(*(each.split(lengths, dim=2) for each in (query, key, value)), strict=True)
-        outputs = []
-        for segments in self._segments:
-            prompt_query, prompt_key, prompt_value = next(pieces)
-            if self._past:
-                past_key, past_value = self._past[layer]
-                prompt_key = torch.cat([past_key, prompt_key], dim=2)
-                prompt_value = torch.cat([past_value, prompt_value], dim=2)
-            outputs.append(self._attention(prompt_query, prompt_key, prompt_value, scale, window))
-            for reply_query, reply_key, reply_value in itertools.islice(pieces, len(segments) - 1):
-                keys = torch.cat([prompt_key, reply_key], dim=2)
-                values = torch.cat([prompt_value, reply_value], dim=2)
-                outputs.append(self._attention(reply_query, keys, values, scale, window))
-        return torch.cat(outputs, dim=1)
+    def _extended(self, places: list[int], token_ids: Sequence[int]) -> list[int]:
+        """The places of a sequence, after these tokens have been appended to it."""
+        places, fed_before = [*places], len(self._token_ids)
+        for token in token_ids:
+            edge = (places[-1] if places else -1, token)
+            if edge not in self._children:
+                self._children[edge] = self._known + len(self._token_ids)
+                self._token_ids.append(token)
+                self._positions.append(len(places))
+            places.append(self._children[edge])
+        if new := len(self._token_ids) - fed_before:
+            self._query_lengths.append(new)
+            self._key_places.append(places)
+        return places
 
     @functools.cached_property
     def _sequences(self) -> varlen.Sequences:
-        return varlen.Sequences(self._segments, self._known, self.token_ids.device)
+        return varlen.Sequences(self._query_lengths, self._key_lengths, self.token_ids.device)
 
     def _attention(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None

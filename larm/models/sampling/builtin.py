@@ -106,7 +106,7 @@ class BuiltinSampler:
         )
         rows = min(self._config.batch_size, len(prompts) * samples)
         slots = min(len(waiting), rows, 2 * rows // group)
-        decoder = self._decoder(rows, slots, group, prompts, grows=bool(next_prompt))
+        decoder = self._decoder(rows, slots, prompts, grows=bool(next_prompt))
         active: list[_Reply] = []
         judged: list[tuple[Future[tuple[int, ...]], tuple[int, int, Completion]]] = []
         with linears.for_sampling(self._model, self._dtype, rows):
@@ -138,13 +138,13 @@ class BuiltinSampler:
                         yield index, place, last
 
     def _decoder(
-        self, rows: int, slots: int, group: int, prompts: Sequence[tuple[int, ...]], grows: bool
+        self, rows: int, slots: int, prompts: Sequence[tuple[int, ...]], grows: bool
     ) -> Decoder:
         if not attention.has_fast_path(self._model):
             return GeneralDecoder(self._model, rows, self._config.max_new_tokens)
         longest = max(map(len, prompts))
         return SharedPromptDecoder(
-            self._model, rows, slots, group, longest, self._config.max_new_tokens, grows
+            self._model, rows, slots, longest, self._config.max_new_tokens, grows
         )
 
     def _start(
