@@ -1,5 +1,7 @@
+import copy
 from collections import Counter
 
+import peft
 import pytest
 import torch
 
@@ -71,6 +73,24 @@ def test_logprobs_match_the_plain_forward_pass(architecture, lora, monkeypatch):
 def test_a_llamas_variations_are_sampled_rightly(changes):
     model, twin = model_and_twin("llama", **changes)
     nudge(model, twin)
+    assert largest_gap(draw(model, temperature=1), twin, 1) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        peft.LoraConfig(use_rslora=True, target_modules=["v_proj", "embed_tokens"]),
+        peft.LoraConfig(use_dora=True),
+        peft.LoraConfig(lora_bias=True),
+        peft.LoraConfig(modules_to_save=["input_layernorm", "mlp"]),
+        peft.IA3Config(),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::Warning:peft")
+def test_other_kinds_of_adapter_are_sampled_rightly(adapter):
+    model = peft.get_peft_model(make_model(), adapter).eval()
+    nudge(model)
+    twin = copy.deepcopy(model)
     assert largest_gap(draw(model, temperature=1), twin, 1) < 1e-4
 
 

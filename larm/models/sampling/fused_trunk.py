@@ -20,9 +20,16 @@ def can_fuse(model: PreTrainedModel) -> bool:
     config = model.config
     if config.model_type not in _LLAMA_LIKE or config.hidden_act != "silu":
         return False
-    has_adapter = any(hasattr(each, "base_layer") for each in model.modules())
     is_plain_fp32 = model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return model.device.type == "cpu" and is_plain_fp32 and not has_adapter
+    return model.device.type == "cpu" and is_plain_fp32 and all(map(_can_merge, model.modules()))
+
+
+def _can_merge(module: Any) -> bool:
+    """Of peft's layers, only plain LoRA does no more than add a matrix to a weight."""
+    if not hasattr(module, "adapter_layer_names"):
+        return True
+    is_lora = hasattr(module, "lora_A") and not module.lora_variant
+    return is_lora and not any(module.lora_bias.values())
 
 
 class FusedTrunk:
@@ -84,8 +91,10 @@ class _Layer:
 
 
 def _joined(layers: list[nn.Linear], rows: int, norm: Any = None) -> linears.Forward:
-    weight = layers[0].weight
-    if norm:
-        weight = torch.cat([each.weight for each in layers]).mul_(norm.weight)
+    weight = torch.cat([*map(_merged, layers)]).mul_(norm.weight) if norm else _merged(layers[0])
     biases = [each.bias for each in layers if each.bias is not None]
     return linears.for_few_rows(weight, torch.cat(biases) if biases else None, rows)
+
+
+def _merged(layer: Any) -> Tensor:
+    return sum((layer.get_delta_weight(x) for x in getattr(layer, "lora_A", ())), layer.weight)
