@@ -14,12 +14,14 @@ from larm.data.quality import near_copies
 from larm.data.task_table import TaskTable
 
 
-def extra_builder(config: DataConfig) -> BaseDatasetBuilder:
-    """Reads the sources as a mix, so each task's id begins with its source's name."""
+def read(config: DataConfig) -> tuple[BaseDatasetBuilder, dict[str, TaskTable]]:
+    """As a mix, so each task's id begins with its source's name."""
     try:
-        return builder_for(DataConfig(source=config.extra_valid, verify=config.verify))
+        builder = builder_for(DataConfig(source=config.extra_valid, verify=config.verify))
+        splits = builder.build_tasks("sft")
     except UserError as error:
         raise UserError(str(error).replace("data.source", "data.extra_valid")) from None
+    return builder, {split: TaskTable.of(tasks) for split, tasks in splits.items()}
 
 
 def offered(builder: BaseDatasetBuilder, splits: Mapping[str, TaskTable]) -> list[Task]:

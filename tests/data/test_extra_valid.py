@@ -1,0 +1,53 @@
+"""`data.extra_valid`."""
+
+import pytest
+
+from larm.commands.data import build_data
+from larm.common.errors import UserError
+from larm.data.builders.detection import builder_for
+from larm.data.preparation import prepare
+from tests.support import configured, starter_rows, write_lines
+
+
+def ids(sandbox, *words, wanted=("train", "valid", "test")):
+    splits = prepare(builder_for(configured(*words).data), "rl", sandbox, wanted).splits
+    return {split: [task.task_id for task in tasks] for split, tasks in splits.items()}
+
+
+def mbpp_row(number, name, question, factor):
+    code = f"def {name}(x):\n    return {factor}"
+    return {"task_id": number, "text": question, "code": code, "test_list": [f"assert {name}(2)"]}
+
+
+def test_only_new_sound_tasks_join_the_valid_split(tmp_path, sandbox, task_file):
+    rows = starter_rows(28)
+    reworded = [row | {"question": f"{row['question']} Be quick."} for row in rows]
+    twin = reworded[25] | {"question_id": "twin"}
+    broken = rows[27] | {"solution": "x = 1"}
+    more = write_lines(tmp_path / "more.jsonl", [*reworded[:24], *rows[24:27], twin, broken])
+    words = (f"data.source={task_file}", f"data.extra_valid={more}")
+    before, after = ids(sandbox, words[0]), ids(sandbox, *words)
+    added = [f"more/{row['question_id']}" for row in rows[24:27]]
+    assert sorted(after["valid"]) == sorted(before["valid"] + added)
+    assert (after["train"], after["test"]) == (before["train"], before["test"])
+    assert ids(sandbox, *words, wanted=["valid"]) == {"valid": after["valid"]}
+
+    build_data(configured(*words, output_dir=tmp_path / "built"))
+    more.unlink()
+    assert ids(sandbox, f"data.source={tmp_path / 'built'}", words[1]) == after
+
+
+def test_a_benchmark_gives_only_its_training_tasks(tmp_path, sandbox, task_file):
+    tested = mbpp_row(11, "halve", "Divide a number by two.", "x / 2")
+    trained = mbpp_row(601, "spell", "Give the digits as one text.", "str(x).strip()")
+    words = (f"data.source={task_file}", f"data.extra_valid={tmp_path / 'mbpp.jsonl'}")
+    write_lines(tmp_path / "mbpp.jsonl", [tested, trained])
+    assert [each for each in ids(sandbox, *words)["valid"] if "mbpp/" in each] == ["mbpp/601"]
+    write_lines(tmp_path / "mbpp.jsonl", [tested])
+    with pytest.raises(UserError, match="no task besides a benchmark's tests"):
+        ids(sandbox, *words)
+
+
+def test_a_missing_source_is_named(sandbox, task_file):
+    with pytest.raises(UserError, match=r"data\.extra_valid.*nowhere\.jsonl"):
+        ids(sandbox, f"data.source={task_file}", "data.extra_valid=./nowhere.jsonl")
