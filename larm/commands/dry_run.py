@@ -12,6 +12,7 @@ from rich.table import Table
 from larm.commands.evaluate import last_model
 from larm.commands.opening import open_context, open_engine, prompted_as_trained
 from larm.commands.rl import check_rl_settings
+from larm.commands.sft import teach_own_replies
 from larm.common.config import Config
 from larm.common.errors import UserError
 from larm.common.logging import as_text, console, logger
@@ -58,7 +59,10 @@ def _tasks(config: Config, context: RunContext, command: str) -> Sequence[Task]:
     mode, max_new_tokens = (
         ("sft", 0) if command == "sft" else ("rl", config.sampling.max_new_tokens)
     )
-    return context.tasks(mode, [split], max_new_tokens, lazily=True).require(split)
+    prepared = context.tasks(mode, [split], max_new_tokens, lazily=True)
+    if command == "sft":
+        teach_own_replies(config.sft, context, prepared)
+    return prepared.require(split)
 
 
 def _checks(

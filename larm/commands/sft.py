@@ -4,12 +4,15 @@ import torch
 from transformers import PreTrainedModel
 
 from larm.commands.opening import open_context, prompted_as_trained, training_job
-from larm.common.config import Config
+from larm.common.config import Config, SftConfig
 from larm.common.logging import logger
 from larm.common.seeds import content_id_of_all
+from larm.data.preparation import Prepared
+from larm.data.task_table import TaskTable
 from larm.models import provenance
 from larm.models.loading import load_to_train
 from larm.runtime.context import RunContext
+from larm.training.rejection_sampling import reply_sources, with_own_replies
 from larm.training.sft import fine_tune
 from larm.training.sft_examples import examples
 from larm.training.sft_settings import check_sft_settings, trainer_settings
@@ -18,6 +21,7 @@ from larm.training.trackers import check_trackers, open_trackers
 
 def train_sft(config: Config) -> None:
     check_sft_settings(config.sft)
+    reply_sources(config.sft.replies)
     check_trackers(config.trackers)
     config = prompted_as_trained(config)
     with open_context(config, "sft") as context:
@@ -28,12 +32,24 @@ def train_sft(config: Config) -> None:
         _train(config, context)
 
 
+def teach_own_replies(sft: SftConfig, context: RunContext, prepared: Prepared) -> None:
+    """With `sft.replies`, the train split gets a row for each reply that is chosen."""
+
+    def choose() -> TaskTable:
+        env = context.env_class(context.sandbox, "all")
+        return with_own_replies(prepared, sft.replies, sft.replies_per_task, env)
+
+    if sft.replies:
+        prepared.splits["train"] = context.hardware.from_main(choose, is_slow=True)
+
+
 def _train(config: Config, context: RunContext) -> None:
     hardware, folder, source = context.hardware, context.folder, context.source
     settings = trainer_settings(config.sft, config.seed, hardware, folder.checkpoints)
     splits = ["train"] if settings.eval_strategy == "no" else ["train", "valid"]
     lazily = not settings.packing  # Packing needs every example's length.
     prepared = context.tasks("sft", splits, lazily=lazily)
+    teach_own_replies(config.sft, context, prepared)
     datasets = {split: examples(context, prepared, split, settings, lazily) for split in splits}
     tasks = prepared.splits["train"]
     texts = zip(tasks.column("prompt"), tasks.column("completion"), strict=True)

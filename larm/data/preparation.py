@@ -19,6 +19,7 @@ from larm.data.decontamination import overlaps
 from larm.data.entries import Dropped
 from larm.data.envs.routing import route_all
 from larm.data.quality.verification import MISSING_MODULE, announce_verification, verify
+from larm.data.stripping import with_stripped_targets
 from larm.data.task_table import TaskTable
 from larm.sandbox.pool import Sandbox
 
@@ -95,6 +96,10 @@ def prepare(
     _examine(prepared, builder, sandbox, with_references)
     if "valid" in wanted and config.extra_valid not in ([], built_with.get("extra_valid")):
         _add_extra_valid(prepared, config, sandbox, splits.values())
+    if mode == "sft" and config.target == "stripped" and built_with.get("target") != "stripped":
+        for split, tasks in prepared.splits.items():
+            stripped = with_stripped_targets(tasks, sandbox if config.verify else None)
+            prepared.splits[split] = tasks.rewritten(stripped)
     if config.instruction is not None:
         for split, tasks in prepared.splits.items():
             prepared.splits[split] = tasks.with_instruction(config.instruction)
@@ -153,8 +158,7 @@ def _drop_beyond_limit(prepared: Prepared, limit: int) -> None:
 def _add_extra_valid(
     prepared: Prepared, config: DataConfig, sandbox: Sandbox, in_use: Iterable[TaskTable]
 ) -> None:
-    builder = extra_valid.extra_builder(config)
-    splits = {split: TaskTable.of(tasks) for split, tasks in builder.build_tasks("sft").items()}
+    builder, splits = extra_valid.read(config)
     offered = Prepared({"valid": TaskTable.of(extra_valid.offered(builder, splits))}, [])
     _examine(offered, builder, sandbox, _sources_with_references(builder, splits.values()))
     kept, dropped = extra_valid.without_copies([*offered.splits["valid"]], in_use)

@@ -31,7 +31,7 @@ from larm.sandbox.pool import Sandbox
 
 RESULTS = "results.json"
 
-_SAMPLES, _GREEDY = "samples.jsonl", "greedy_samples.jsonl"
+SAMPLES, GREEDY_SAMPLES = "samples.jsonl", "greedy_samples.jsonl"
 _REQUIRED = {"tasks", "pass@1", "pass@1_interval", "model", "split", "decoding.mode"}
 
 
@@ -51,14 +51,14 @@ class Evaluation:
         results = read_versioned(folder / RESULTS)
         if missing := _REQUIRED - dict(flatten(results)).keys():
             raise UserError(f"{folder / RESULTS} is damaged: it has no {min(missing)}.")
-        greedy = read_replies(folder / _GREEDY) if "greedy_pass@1" in results else []
-        return cls(results, read_replies(folder / _SAMPLES), greedy)
+        greedy = read_replies(folder / GREEDY_SAMPLES) if "greedy_pass@1" in results else []
+        return cls(results, read_replies(folder / SAMPLES), greedy)
 
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        write_json_lines(folder / _SAMPLES, self.samples)
+        write_json_lines(folder / SAMPLES, self.samples)
         if self.greedy:
-            write_json_lines(folder / _GREEDY, self.greedy)
+            write_json_lines(folder / GREEDY_SAMPLES, self.greedy)
         write_json(folder / RESULTS, self.results)  # Last, so that it marks a whole evaluation.
 
     @property

@@ -41,7 +41,7 @@ def check_sft_settings(sft: SftConfig) -> None:
 
 
 def trainer_settings(sft: SftConfig, seed: int, hardware: Hardware, checkpoints: Path) -> SFTConfig:
-    chosen = sft.model_dump() | {"max_steps": sft.max_steps or -1}
+    chosen = (sft.model_extra or {}) | {"max_steps": sft.max_steps or -1}
     for key in ("eval_strategy", "save_strategy", "logging_strategy"):
         if chosen.get(key) is False:  # YAML's reading of `no`.
             chosen[key] = "no"

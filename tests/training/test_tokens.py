@@ -1,7 +1,6 @@
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
-from trl import SFTTrainer
 
 from benchmarks.common import all_tasks
 from larm.commands.evaluate import evaluate
@@ -14,19 +13,6 @@ from tests.support import CHAT_TEMPLATE, configured, read_lines, save_tiny_model
 
 BOS, EOS_AND_PAD = 0, 1
 STAGES = {"sft": train_sft, "rl": train_rl, "eval": evaluate}
-
-
-@pytest.fixture
-def sft_rows(monkeypatch):
-    """The ids and labels that reach TRL's loss, padding included."""
-    rows, compute_loss = [], SFTTrainer.compute_loss
-
-    def watched(self, model, inputs, *args, **options):
-        rows.extend(zip(inputs["input_ids"].tolist(), inputs["labels"].tolist(), strict=True))
-        return compute_loss(self, model, inputs, *args, **options)
-
-    monkeypatch.setattr(SFTTrainer, "compute_loss", watched)
-    return rows
 
 
 @pytest.fixture

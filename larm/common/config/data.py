@@ -67,8 +67,8 @@ class DataConfig(Section):
     """LiveCodeBench and LeetCodeDataset: keep only the tasks of this day or later."""
     to_date: Date | None = None
     """Likewise, keep only those of this day or earlier."""
-    target: Literal["solution", "r1"] = "solution"
-    """KodCode: what SFT teaches, the fenced solution or R1's reply with its reasoning."""
+    target: Literal["solution", "stripped", "r1"] = "solution"
+    """What SFT teaches: the reference, the same less docstrings and comments, or R1's reply."""
     columns: dict[str, str] = {}
     """The file's name for a column, as in `data.columns.prompt=question`. Dots reach into one."""
     instruction: str | None = None

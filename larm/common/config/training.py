@@ -42,6 +42,10 @@ class SftConfig(Section):
 
     max_steps: Count | None = None
     """By default `sft.num_train_epochs` decides, which is 1."""
+    replies: Names = []
+    """Teach the passing replies of these RL runs or evaluations, in place of the references."""
+    replies_per_task: Count = 2
+    """Of those replies, the most that one task contributes."""
 
 
 class RlConfig(Section):

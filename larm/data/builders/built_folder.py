@@ -92,6 +92,8 @@ class BuiltFolder(TableBuilder):
     def _check_nothing_is_rebuilt(self, built_with: dict[str, object]) -> None:
         for key in _FIXED_BY_BUILDING:
             value = getattr(self.config, key)
+            if (key, value, built_with.get(key)) == ("target", "stripped", "solution"):
+                continue  # That needs nothing of the source.
             if value not in (built_with.get(key), type(self.config).model_fields[key].default):
                 raise UserError(
                     f"{self.config.source} was built with data.{key}={built_with.get(key)}. "

@@ -47,7 +47,7 @@ class KodCodeBuilder(TableBuilder):
         return replace(task, prompt=prompt, test=scripts.from_asserts(test), test_info=signatures)
 
     def sft_form(self, row: Row, task: Task) -> Task:
-        if self.config.target == "solution":
+        if self.config.target != "r1":
             return task
         row.require("conversations", fix="data.target=r1 needs a source with R1's replies.")
         turns = row.get("conversations")

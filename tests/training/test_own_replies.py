@@ -1,0 +1,91 @@
+"""`sft.replies`."""
+
+import pytest
+
+from larm.commands import dry_run
+from larm.commands.evaluate import evaluate
+from larm.commands.rl import train_rl
+from larm.commands.sft import train_sft
+from larm.common.errors import UserError
+from larm.data.builders.detection import builder_for
+from larm.data.prompts import fenced
+from larm.models.loading import find_model
+from tests.support import configured, read_lines, write_lines
+
+
+@pytest.fixture
+def splits(words):
+    return builder_for(configured(*words).data).build_tasks("sft")
+
+
+def line(task, completion, **changes):
+    stored = {"task_id": task.task_id, "completion": completion, "stop_reason": "code_end"}
+    return stored | {"status": "passed", "passed": True} | changes
+
+
+def variant(task, number):
+    return fenced(f"{task.solution}\nunused = {number}")
+
+
+def test_passing_replies_are_taught_once_each_up_to_the_cap(
+    words, splits, tiny_model, tmp_path, sft_rows
+):
+    many, one, none, *_ = splits["train"]
+    commented = f"Sure:\n{fenced(one.solution + '  # Done.')}"
+    (tmp_path / "run" / "rollouts").mkdir(parents=True)
+    (tmp_path / "eval").mkdir()
+    write_lines(
+        tmp_path / "run" / "rollouts" / "step-000001.jsonl",
+        [
+            *(line(many, variant(many, number)) for number in (1, 2, 2, 3, 3, 3)),
+            *[line(many, fenced("x = 'it passed other tests'"))] * 4,
+            line(one, commented),
+        ],
+    )
+    write_lines(
+        tmp_path / "eval" / "samples.jsonl",
+        [
+            line(one, one.completion),
+            line(none, variant(none, 1), passed=False),
+            line(none, variant(none, 2), stop_reason="length"),
+            line(none, variant(none, 3), turns=[{}, {}]),
+        ],
+    )
+    words += [f"sft.replies={tmp_path / 'run'},{tmp_path / 'eval'}", "sft.max_steps=1"]
+    train_sft(configured(*words, output_dir=tmp_path / "sft"))
+    chat = find_model(str(tiny_model)).chat
+    taught = [
+        chat.decode_reply([each for each in labels if each != -100]) for _, labels in sft_rows
+    ]
+    assert sorted(taught) == sorted([variant(many, 3), variant(many, 2), one.completion])
+
+
+@pytest.mark.parametrize("split", ["valid", "test"])
+def test_replies_to_held_out_tasks_are_refused(words, splits, tmp_path, split):
+    good, held_out = splits["train"][0], splits[split][0]
+    lines = [line(good, good.completion), line(held_out, "", passed=False)]
+    words.append(f"sft.replies={write_lines(tmp_path / 'samples.jsonl', lines)}")
+    config = configured(*words, output_dir=tmp_path / "sft")
+    for command in (train_sft, lambda config: dry_run.dry_run(config, "sft")):
+        with pytest.raises(UserError, match=f"{held_out.task_id}, which is not a task of the tr"):
+            command(config)
+    assert not (tmp_path / "sft").exists()
+
+
+@pytest.mark.parametrize("command", [train_rl, evaluate])
+def test_what_runs_and_evaluations_store_is_read(words, splits, tmp_path, command):
+    command(configured(*words, "rl.validate_every=1", output_dir=tmp_path / "first"))
+    config = configured(*words, f"sft.replies={tmp_path / 'first'}", output_dir=tmp_path / "sft")
+    with pytest.raises(UserError, match="no whole reply passes"):  # The model is random.
+        train_sft(config)
+    file = min((tmp_path / "first").glob("rollouts/*"), default=tmp_path / "first/samples.jsonl")
+    first, *rest = read_lines(file)
+    (task,) = (each for each in splits["train"] if each.task_id == first["task_id"])
+    write_lines(file, [first | line(task, task.completion), *rest])
+    train_sft(config)
+    assert (tmp_path / "sft" / "final" / "model.safetensors").exists()
+
+
+def test_a_folder_without_replies_is_refused(words, tmp_path):
+    with pytest.raises(UserError, match="there are no replies in"):
+        train_sft(configured(*words, f"sft.replies={tmp_path}", output_dir=tmp_path / "sft"))
