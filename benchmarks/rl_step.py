@@ -7,6 +7,7 @@ Each contender runs in a process of its own, so that its peak memory is its own.
 
 import argparse
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from pathlib import Path
 
 from rich.table import Table
 
-from benchmarks.common import kodcode_tasks, plain_pytest_job
+from benchmarks.common import DATA, kodcode_tasks, plain_pytest_job
 from larm.common.config import Config
 from larm.common.config_loading import load_config
 from larm.common.logging import console
@@ -209,6 +210,17 @@ def report(results: dict[str, dict], args: argparse.Namespace) -> None:
         print(f"A PPO step costs {cost:.2f} GRPO steps, token for token")
 
 
+def measured(name: str, checkout: Path) -> dict:
+    """By that checkout's own copy of this benchmark."""
+    words = [word for word in sys.argv[1:] if not word.startswith("--against=")]
+    command = [sys.executable, "-m", "benchmarks.rl_step", *words, "--contender", name]
+    environment = os.environ | {"LARM_TEST_DATA": str(DATA.resolve())}
+    output = subprocess.check_output(command, text=True, cwd=checkout, env=environment)
+    totals = json.loads(output.splitlines()[-1])
+    print(checkout, name, totals, flush=True)
+    return totals
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=Config().model)
@@ -219,6 +231,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256, help="at most, per reply")
     parser.add_argument("--only", nargs="+", default=["trl", *LARM], choices=["trl", *LARM])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for larm")
+    parser.add_argument("--against", type=Path, help="as --against=PATH: another checkout of larm")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.contender:
@@ -226,10 +239,11 @@ def main() -> None:
         return
     results = {}
     for name in args.only:
-        command = [sys.executable, "-m", "benchmarks.rl_step", *sys.argv[1:], "--contender", name]
-        output = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[1])
-        results[name] = json.loads(output.splitlines()[-1])
-        print(name, results[name], flush=True)
+        ours = results[name] = measured(name, Path(__file__).parents[1])
+        if args.against and name != "trl":
+            theirs = results[f"other {name}"] = measured(name, args.against)
+            ratio = ours["tokens"] / ours["step"] / (theirs["tokens"] / theirs["step"])
+            print(f"{name}: {ratio:.2f} times the tokens a second of {args.against}")
     report(results, args)
 
 

@@ -92,7 +92,7 @@ class _Layer:
 
 def _joined(layers: list[nn.Linear], rows: int, norm: Any = None) -> linears.Forward:
     weight = torch.cat([*map(_merged, layers)]).mul_(norm.weight) if norm else _merged(layers[0])
-    biases = [each.bias for each in layers if each.bias is not None]
+    biases: list[Tensor] = [each.bias for each in layers if each.bias is not None]
     return linears.for_few_rows(weight, torch.cat(biases) if biases else None, rows)
 
 
