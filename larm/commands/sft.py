@@ -37,7 +37,7 @@ def teach_own_replies(sft: SftConfig, context: RunContext, prepared: Prepared) -
 
     def choose() -> TaskTable:
         env = context.env_class(context.sandbox, "all")
-        return with_own_replies(prepared, sft.replies, sft.replies_per_task, env)
+        return with_own_replies(prepared, sft, context.builder.config.target == "stripped", env)
 
     if sft.replies:
         prepared.splits["train"] = context.hardware.from_main(choose, is_slow=True)

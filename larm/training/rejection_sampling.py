@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from larm.common.config import SftConfig
 from larm.common.errors import UserError
 from larm.common.logging import Progress, logger
 from larm.common.records import Task
 from larm.common.seeds import content_id
-from larm.data import python_source
+from larm.data import prompts, python_source
 from larm.data.envs.base_env import BaseEnv
+from larm.data.envs.extraction import extract_code
 from larm.data.envs.jobs import program_for
 from larm.data.preparation import Prepared
 from larm.data.stripping import strip_remarks
@@ -38,11 +40,9 @@ def reply_sources(names: Sequence[str]) -> list[Path]:
     return files
 
 
-def with_own_replies(
-    prepared: Prepared, sources: Sequence[str], per_task: int, env: BaseEnv
-) -> TaskTable:
+def with_own_replies(prepared: Prepared, sft: SftConfig, stripped: bool, env: BaseEnv) -> TaskTable:
     """The training tasks that have a passing reply, each once for every reply that is chosen."""
-    train, replies = prepared.require("train"), _passing_replies(prepared, sources)
+    train, replies = prepared.require("train"), _passing_replies(prepared, sft.replies)
     # Where tests and solution share a process, a reply may have passed by tampering.
     columns = zip(*map(train.column, ("task_id", "defect", "single_process")), strict=True)
     places = [n for n, (id_, *unfit) in enumerate(columns) if id_ in replies and not any(unfit)]
@@ -51,8 +51,9 @@ def with_own_replies(
         for start in range(0, len(places), _TASKS_AT_ONCE):
             batch = places[start : start + _TASKS_AT_ONCE]
             tasks = [*train.take(batch)]
-            candidates = [_distinct(task, replies[task.task_id]) for task in tasks]
-            for place, texts in zip(batch, _passing(tasks, candidates, per_task, env), strict=True):
+            candidates = [_distinct(task, replies[task.task_id], stripped) for task in tasks]
+            passing = _passing(tasks, candidates, sft.replies_per_task, env)
+            for place, texts in zip(batch, passing, strict=True):
                 rows += [(place, text) for text in texts]
                 progress.advance()
     if not rows:
@@ -91,14 +92,19 @@ def _is_worth_teaching(line: Line) -> bool:
     return line["passed"] and line["stop_reason"] != "length" and len(line.get("turns", ())) <= 1
 
 
-def _distinct(task: Task, replies: list[str]) -> list[str]:
+def _distinct(task: Task, replies: list[str], stripped: bool) -> list[str]:
     """The shortest reply with each program, the commonest program first."""
     by_program = defaultdict(list)
     for reply in replies:
         tree = python_source.parse(strip_remarks(program_for(task, reply) or ""))
-        by_program[content_id(ast.dump(tree) if tree else reply)].append(reply)
+        program = content_id(ast.dump(tree) if tree else reply)
+        by_program[program].append(_only_code(task, reply) if stripped else reply)
     ranked = sorted(by_program, key=lambda program: (-len(by_program[program]), program))
     return [min(by_program[program], key=lambda text: (len(text), text)) for program in ranked]
+
+
+def _only_code(task: Task, reply: str) -> str:
+    return prompts.fenced(strip_remarks(extract_code(reply, set(task.entry_points)) or ""))
 
 
 def _passing(

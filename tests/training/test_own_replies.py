@@ -60,6 +60,15 @@ def test_passing_replies_are_taught_once_each_up_to_the_cap(
     assert sorted(taught) == sorted([variant(many, 3), variant(many, 2), one.completion])
 
 
+def test_a_stripped_reply_is_only_its_code(words, splits, tiny_model, tmp_path, sft_rows):
+    task = splits["train"][0]
+    reply = line(task, f"Sure:\n{fenced(task.solution.rstrip() + '  # Done.')}\nThat is all.")
+    words += [f"sft.replies={write_lines(tmp_path / 'a.jsonl', [reply])}", "data.target=stripped"]
+    train_sft(configured(*words, "sft.max_steps=1", output_dir=tmp_path / "sft"))
+    ((_, labels),), chat = sft_rows, find_model(str(tiny_model)).chat
+    assert chat.decode_reply([each for each in labels if each != -100]) == task.completion
+
+
 @pytest.mark.parametrize("split", ["valid", "test"])
 def test_replies_to_held_out_tasks_are_refused(words, splits, tmp_path, split):
     good, held_out = splits["train"][0], splits[split][0]
