@@ -1,23 +1,27 @@
 """`data.extra_valid`: more tasks to tune on, none of which is a near copy of a task in use."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 
-from larm.common.config import DataConfig
+from larm.common.config import SPLITS, DataConfig
 from larm.common.errors import UserError
 from larm.common.records import Task
 from larm.data.builders.base_builder import BaseDatasetBuilder
+from larm.data.builders.built_folder import BuiltFolder
 from larm.data.builders.detection import builder_for
+from larm.data.builders.mix import columns_found
 from larm.data.entries import Dropped
 from larm.data.quality import near_copies
 from larm.data.task_table import TaskTable
 
 
-def read(config: DataConfig) -> tuple[BaseDatasetBuilder, dict[str, TaskTable]]:
+def read(sources: list[str], config: DataConfig) -> tuple[BaseDatasetBuilder, dict[str, TaskTable]]:
     """As a mix, so each task's id begins with its source's name."""
     try:
-        builder = builder_for(DataConfig(source=config.extra_valid, verify=config.verify))
+        columns = columns_found(sources, DataConfig(columns=config.columns))
+        builder = builder_for(DataConfig(source=sources, columns=columns, verify=config.verify))
         splits = builder.build_tasks("sft")
     except UserError as error:
         raise UserError(str(error).replace("data.source", "data.extra_valid")) from None
@@ -25,16 +29,25 @@ def read(config: DataConfig) -> tuple[BaseDatasetBuilder, dict[str, TaskTable]]:
 
 
 def offered(builder: BaseDatasetBuilder, splits: Mapping[str, TaskTable]) -> list[Task]:
-    """Tuning must not see a benchmark's test tasks, so such a source gives only its train split."""
     tasks = []
     for name, part in builder.parts.items():
-        is_benchmark = part.config.benchmark or getattr(part, "used_official_splits", False)
-        own = [splits["train"]] if is_benchmark else splits.values()
-        found = [task for table in own for task in table.by_source().get(name, ())]
+        found = [task for s in _open_splits(part) for task in splits[s].by_source().get(name, ())]
         if not found:
-            raise UserError(f"data.extra_valid: {name} has no task besides a benchmark's tests.")
+            raise UserError(
+                f"data.extra_valid: {name} has no training task. A source with splits of its own "
+                "gives only its train split, so that tuning never sees its test tasks."
+            )
         tasks += found
     return tasks
+
+
+def check_names(names: Collection[str], in_use: Iterable[TaskTable]) -> None:
+    """Two sources of one name could give one id to two tasks."""
+    if taken := [name for table in in_use for name in table.by_source() if name in names]:
+        raise UserError(
+            f"data.extra_valid: the data has a source named {taken[0]} already. "
+            "If this is another, rename its file."
+        )
 
 
 def without_copies(tasks: list[Task], in_use: Iterable[TaskTable]) -> tuple[list[Task], Dropped]:
@@ -51,3 +64,16 @@ def without_copies(tasks: list[Task], in_use: Iterable[TaskTable]) -> tuple[list
             taken.add(label)
             kept.append(task)
     return kept, dropped
+
+
+def _open_splits(source: BaseDatasetBuilder) -> tuple[str, ...]:
+    """All of them only where larm has split the source just now, which means nothing here."""
+    if isinstance(source, BuiltFolder) and not source.manifest():  # One file of a built folder.
+        return SPLITS if Path(str(source.config.source)).stem not in ("valid", "test") else ()
+    has_its_own = (
+        isinstance(source, BuiltFolder)
+        or source.makes_its_own_rows
+        or source.config.benchmark
+        or getattr(source, "used_official_splits", False)
+    )
+    return ("train",) if has_its_own else SPLITS

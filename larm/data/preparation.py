@@ -3,8 +3,9 @@
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from larm.common.config import SPLITS, DataConfig
 from larm.common.errors import UserError
@@ -94,8 +95,8 @@ def prepare(
             tasks = prepared.splits[split]
             prepared.splits[split] = tasks.take(sorted(_first_by_hash(tasks, 2 * count + 8)))
     _examine(prepared, builder, sandbox, with_references)
-    if "valid" in wanted and config.extra_valid not in ([], built_with.get("extra_valid")):
-        _add_extra_valid(prepared, config, sandbox, splits.values())
+    if "valid" in wanted:
+        _add_extra_valid(prepared, config, built_with, sandbox, splits.values())
     if mode == "sft" and config.target == "stripped" and built_with.get("target") != "stripped":
         for split, tasks in prepared.splits.items():
             stripped = with_stripped_targets(tasks, sandbox if config.verify else None)
@@ -156,12 +157,27 @@ def _drop_beyond_limit(prepared: Prepared, limit: int) -> None:
 
 
 def _add_extra_valid(
-    prepared: Prepared, config: DataConfig, sandbox: Sandbox, in_use: Iterable[TaskTable]
+    prepared: Prepared,
+    config: DataConfig,
+    built_with: Mapping[str, Any],
+    sandbox: Sandbox,
+    in_use: Collection[TaskTable],
 ) -> None:
-    builder, splits = extra_valid.read(config)
+    sources = [x for x in config.extra_valid if x not in built_with.get("extra_valid", [])]
+    if not sources:
+        return
+    builder, splits = extra_valid.read(sources, config)
+    extra_valid.check_names(builder.parts, in_use)
     offered = Prepared({"valid": TaskTable.of(extra_valid.offered(builder, splits))}, [])
+    if config.limit:
+        _drop_beyond_limit(offered, config.limit)
     _examine(offered, builder, sandbox, _sources_with_references(builder, splits.values()))
-    kept, dropped = extra_valid.without_copies([*offered.splits["valid"]], in_use)
+    tasks = offered.splits["valid"]
+    if (instruction := built_with.get("instruction")) is not None:
+        tasks = tasks.with_instruction(instruction)
+    kept, dropped = extra_valid.without_copies([*tasks], in_use)
+    if not kept:
+        logger.warning("data.extra_valid adds nothing: its tasks are copies, or fail verification.")
     prepared.splits["valid"] = TaskTable.of([*prepared.splits["valid"], *kept])
     prepared.dropped += offered.dropped + dropped
 
@@ -176,7 +192,7 @@ def _sources_with_references(builder: BaseDatasetBuilder, splits: Iterable[TaskT
         if not (name in sources if name else sources):
             logger.warning(
                 "%s has no reference solutions, so nothing shows that its tests can pass, and SFT "
-                "cannot use it. If a column holds them, set data.columns.solution.",
+                "needs sft.replies. If a column holds them, set data.columns.solution.",
                 part.config.source or part.config.name,
             )
     return sources

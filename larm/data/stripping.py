@@ -41,17 +41,20 @@ def with_stripped_targets(tasks: Sequence[Task], sandbox: Sandbox | None) -> Ite
 
 def strip_remarks(code: str) -> str:
     """Without comments and docstrings, and otherwise as it was written."""
-    if not python_source.parse(code):
+    if not (before := python_source.parse(code)):
         return code
-    lines = re.split(r"\r\n?|\n", code)  # As Python reads it.
-    stripped = "\n".join(_without_docstrings(_without_comments(lines))).strip("\n")
+    lines = _without_comments(re.split(r"\r\n?|\n", code))  # Split as Python reads it.
     # A backslash may have continued a line into one that is now gone.
+    after = python_source.parse("\n".join(lines))
+    if not after or ast.dump(after) != ast.dump(before):
+        return code
+    stripped = "\n".join(_without_docstrings(lines, after)).strip("\n")
     return stripped if python_source.parse(stripped) else code
 
 
 def _with_stripped_target(task: Task) -> Task:
-    block = _ONE_BLOCK.fullmatch(task.completion)
-    if task.defect or not block:
+    block = _ONE_BLOCK.fullmatch(task.completion.strip())
+    if task.defect or not block or not python_source.parse(block[2]):
         return task
     return replace(task, completion=prompts.fenced(strip_remarks(block[2])))
 
@@ -66,10 +69,9 @@ def _without_comments(lines: list[str]) -> list[str]:
     return lines
 
 
-def _without_docstrings(lines: list[str]) -> list[str]:
+def _without_docstrings(lines: list[str], tree: ast.Module) -> list[str]:
     """A string that stands alone counts as one wherever it is, because it does nothing."""
-    tree = python_source.parse("\n".join(lines))
-    fields = (field for node in ast.walk(tree or ast.Pass()) for _, field in ast.iter_fields(node))
+    fields = (field for node in ast.walk(tree) for _, field in ast.iter_fields(node))
     strings = [
         (statement, statement is body[0] and all(map(_is_string, body)))
         for body in fields

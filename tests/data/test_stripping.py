@@ -28,6 +28,7 @@ from tests.support import configured, write_lines
         ("x = [\r\n    1,  # one\r\n    # none\r\n    2]\r\n", "x = [\n    1,\n    2]"),
         ('if x:\n    y = 1\nelse:\n    "No."', "if x:\n    y = 1\nelse:\n    pass"),
         ('def f():\n    f"{g()}"', 'def f():\n    f"{g()}"'),
+        ("x = 1 \\\n# Ends it.\n-2", "x = 1 \\\n# Ends it.\n-2"),
         ("def broken(:  # stays", "def broken(:  # stays"),
     ],
 )

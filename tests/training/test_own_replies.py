@@ -3,6 +3,7 @@
 import pytest
 
 from larm.commands import dry_run
+from larm.commands.data import build_data
 from larm.commands.evaluate import evaluate
 from larm.commands.rl import train_rl
 from larm.commands.sft import train_sft
@@ -60,10 +61,14 @@ def test_passing_replies_are_taught_once_each_up_to_the_cap(
     assert sorted(taught) == sorted([variant(many, 3), variant(many, 2), one.completion])
 
 
-def test_a_stripped_reply_is_only_its_code(words, splits, tiny_model, tmp_path, sft_rows):
+@pytest.mark.parametrize("built", [False, True])
+def test_a_stripped_reply_is_only_its_code(words, splits, tiny_model, tmp_path, sft_rows, built):
     task = splits["train"][0]
     reply = line(task, f"Sure:\n{fenced(task.solution.rstrip() + '  # Done.')}\nThat is all.")
-    words += [f"sft.replies={write_lines(tmp_path / 'a.jsonl', [reply])}", "data.target=stripped"]
+    if built:
+        build_data(configured(*words, "data.target=stripped", output_dir=tmp_path / "built"))
+    words.append(f"data.source={tmp_path / 'built'}" if built else "data.target=stripped")
+    words.append(f"sft.replies={write_lines(tmp_path / 'a.jsonl', [reply])}")
     train_sft(configured(*words, "sft.max_steps=1", output_dir=tmp_path / "sft"))
     ((_, labels),), chat = sft_rows, find_model(str(tiny_model)).chat
     assert chat.decode_reply([each for each in labels if each != -100]) == task.completion

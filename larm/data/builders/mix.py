@@ -60,6 +60,12 @@ class Mix(TableBuilder):
                 self.dropped += [(f"{name}/{task_id}", why) for task_id, why in part.dropped]
 
 
+def columns_found(sources: Sequence[str], config: DataConfig) -> dict[str, str]:
+    """Those of `data.columns` that any of these sources has."""
+    settings = [_settings_of(source, config) for source in sources]
+    return {ours: name for each in settings for ours, name in each.columns.items()}
+
+
 def _settings_of(source: str, config: DataConfig) -> DataConfig:
     """Only settings that differ from their defaults, because a stored run has set them all."""
     settings = config.model_dump(exclude_defaults=True, exclude=_OF_THE_WHOLE)
