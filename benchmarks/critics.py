@@ -30,7 +30,12 @@ from larm.training.estimators import estimator_for
 from larm.training.updater import Updater
 
 KINDS = ("head", "lstm", "separate")
-SETTINGS = ("configs/kodcode-cpu.yaml", "rl.learning_rate=1e-5", "rl.loss_average=token")
+SETTINGS = (
+    "configs/kodcode-cpu.yaml",
+    "rl.samples_per_prompt=4",
+    "rl.learning_rate=1e-5",
+    "rl.loss_average=token",
+)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   name: kodcode
+  target: stripped
 sampling:
   max_new_tokens: 160
 sandbox:
@@ -13,16 +14,13 @@ sft:
   per_device_train_batch_size: 2
   gradient_accumulation_steps: 2
 rl:
-  steps: 34
+  steps: 40
   prompts_per_step: 16
-  samples_per_prompt: 4
-  reward: fraction
+  samples_per_prompt: 8
+  probe_samples: 4
   loss_average: sequence
   learning_rate: 7e-6
   warmup_steps: 2
-  save_every: 17
-  validate_every: 17
   valid_limit: 64
-  watched_tasks: 8
 eval:
   samples: 8

@@ -11,6 +11,7 @@ from larm.cluster.sandboxes import new_sandbox
 from larm.common.config import Config
 from larm.common.user_code import import_modules
 from larm.data.builders.detection import builder_for
+from larm.data.interactions.protocols import InteractionManager
 from larm.models.critics import new_critic
 from larm.models.loading import find_model, load_to_train
 from larm.models.sampling.builtin import BuiltinSampler
@@ -23,6 +24,7 @@ from larm.training.curriculum import Curriculum
 from larm.training.learner import Learner
 from larm.training.rollouts.dispatcher import Dispatcher
 from larm.training.rollouts.on_ray import RayRollouts
+from larm.training.rollouts.probing import probing_if_set
 from larm.training.rollouts.worker import WorkerParts
 
 
@@ -63,5 +65,8 @@ def _worker_parts(config: Config, learners_version: str) -> WorkerParts:
     folder, builder = RunFolder(config, "rl"), builder_for(config.data)
     context = RunContext(hardware, folder, sandbox, builder, source, BuiltinEngine(hardware))
     sampler = BuiltinSampler(policy, source.chat, config.sampling, hardware.dtype, critic)
-    new_interaction = functools.partial(context.interaction, sampler, config.rl.reward)
+
+    def new_interaction() -> InteractionManager:
+        return probing_if_set(context.interaction(sampler, config.rl.reward), config.rl)
+
     return WorkerParts(sandbox, policy, critic, new_interaction)

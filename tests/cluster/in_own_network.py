@@ -42,7 +42,7 @@ def test_without_staleness_rays_rollouts_are_the_local_ones(words, tmp_path):
     """On a Ray that larm starts, under two learner ranks, with episodes of two turns."""
     words += ["lora.rank=2", "rl.critic=lstm", "chat.system=Be brief."]
     words += ["rl.reward_funcs=tests.training.own_functions:even_ids", "data.instruction="]
-    words += ["repair.attempts=2"]
+    words += ["repair.attempts=2", "rl.probe_samples=2"]
     train_rl(configured(*words, output_dir=tmp_path / "local"))
     on_ray = ["rl.rollouts=ray", "rl.max_staleness=0", f"output_dir={tmp_path}/ray"]
     run_larm("rl", *words, *on_ray, ranks=2)

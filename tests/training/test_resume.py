@@ -35,7 +35,9 @@ def unbroken(words, folder):
     return outcome(folder / "unbroken")
 
 
-@pytest.mark.parametrize("setting", ["rl.critic=lstm", "rl.critic=separate", "lora.rank=2"])
+@pytest.mark.parametrize(
+    "setting", ["rl.critic=lstm", "rl.critic=separate", "lora.rank=2", "rl.probe_samples=2"]
+)
 def test_a_finished_run_goes_on_with_more_steps(words, tmp_path, setting):
     for steps in (3, 6):
         train_rl(configured(*words, setting, f"rl.steps={steps}", output_dir=tmp_path / "run"))

@@ -59,6 +59,8 @@ class RlConfig(Section):
     """Over all ranks together."""
     samples_per_prompt: Count = 8
     """The size of a group."""
+    probe_samples: Annotated[int, Field(ge=2)] | None = None
+    """Sample this many first, and the rest of a group only if their tests' rewards differ."""
     reward: TestReward = "all"
     """1 if every test passes and otherwise 0, or the fraction of tests passed."""
     reward_funcs: Names = []

@@ -9,6 +9,7 @@ from larm.runtime.context import RunContext
 from larm.training.curriculum import Curriculum
 from larm.training.learner import DataRequest, Learner
 from larm.training.rollouts.delivery import Delivery, seed_of
+from larm.training.rollouts.probing import probing_if_set
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class LocalRollouts:
             if self.sampling.engine == "vllm":
                 seconds["weights"] = time.perf_counter() - started
             interaction = self.context.interaction(serving.new_sampler(self.sampling), self.reward)
+            interaction = probing_if_set(interaction, self.context.folder.config.rl)
             groups = self.context.roll_out(
                 interaction, tasks, seeds, request.samples_per_group, version
             )

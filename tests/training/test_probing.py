@@ -1,0 +1,79 @@
+"""`rl.probe_samples`."""
+
+import itertools
+
+import pytest
+
+from larm.commands.rl import train_rl
+from larm.common.config import RlConfig
+from larm.common.errors import UserError
+from larm.common.records import Completion, Task
+from larm.data.interactions.singleturn_interaction import SingleTurnInteractionManager
+from larm.training.rollouts.probing import probing_if_set
+from tests.support import configured, read_lines
+from tests.training.toy import TOY, ToyEnv
+
+
+class Scripted:
+    """A prompt lists its replies, a letter each. `a` passes, `z` fails, and `b` passes cut off."""
+
+    def __init__(self):
+        self.left, self.seeds = {}, []
+
+    def encode(self, prompt):
+        return tuple(map(ord, prompt))
+
+    def sample(self, prompts, seeds, samples):
+        self.seeds += seeds
+        for (index, prompt), place in itertools.product(enumerate(prompts), range(samples)):
+            token = next(self.left.setdefault(prompt, iter(prompt)))
+            stop_reason = "length" if chr(token) == "b" else "eos"
+            yield index, place, Completion((token,), (0.0,), chr(token), stop_reason)
+
+
+def sampled(prompts, **settings):
+    rl, sampler, finished = RlConfig(samples_per_prompt=5, **settings), Scripted(), []
+    interaction = probing_if_set(SingleTurnInteractionManager(sampler, ToyEnv(None)), rl)
+    tasks = [Task(task_id=prompt, prompt=prompt, solution="", test="") for prompt in prompts]
+    groups = interaction.run(tasks, 5, policy_version=7, on_group=finished.append)
+    assert finished == groups and all(group.policy_version == 7 for group in groups)
+    assert len(set(sampler.seeds)) == len(sampler.seeds)
+    return ["".join(each.completion.text for each in group.rollouts) for group in groups]
+
+
+def test_only_a_group_whose_first_rewards_differ_is_filled_up():
+    prompts = ["aazzz", "azzza", "zzaaa", "zaaaz"]
+    assert sampled(prompts, probe_samples=2) == ["aa", "azzza", "zz", "zaaaz"]
+    assert sampled(["zzaaa"], probe_samples=2) == ["zz"]
+    assert sampled([], probe_samples=2) == []
+
+
+@pytest.mark.parametrize(
+    ("cut_off", "expected"),
+    [("grade", ["ab", "zbaaa"]), ("zero", ["abaaa", "zb"]), ("skip", ["ab", "zb"])],
+)
+def test_a_cut_off_reply_counts_as_it_does_for_the_learner(cut_off, expected):
+    assert sampled(["abaaa", "zbaaa"], probe_samples=2, cut_off=cut_off) == expected
+
+
+@pytest.mark.parametrize("probe_samples", [None, 5, 6])
+def test_groups_that_are_no_larger_than_the_probe_stay_whole(probe_samples):
+    assert sampled(["aaaaa"], probe_samples=probe_samples) == ["aaaaa"]
+
+
+def test_a_probe_of_one_reply_is_refused():
+    with pytest.raises(UserError, match="rl.probe_samples"):
+        configured("rl.probe_samples=1")
+
+
+def test_a_run_records_and_learns_from_both_rounds(words, tmp_path):
+    words += [*TOY, "rl.steps=1", "rl.prompts_per_step=12", "rl.probe_samples=2"]
+    train_rl(configured(*words, output_dir=tmp_path))
+    lines = read_lines(tmp_path / "rollouts/step-000001.jsonl")
+    groups = [[*group] for _, group in itertools.groupby(lines, lambda line: line["group"])]
+    mixed = [group for group in groups if group[0]["passed"] != group[1]["passed"]]
+    assert 0 < len(mixed) < len(groups) == 12
+    assert [len(group) for group in groups] == [8 if group in mixed else 2 for group in groups]
+    assert all(group[0]["completion"] != group[2]["completion"] for group in mixed)
+    tokens = sum(line["completion_tokens"] for group in mixed for line in group)
+    assert read_lines(tmp_path / "metrics.jsonl")[-1]["trained_tokens"] == tokens
