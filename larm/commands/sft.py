@@ -7,7 +7,6 @@ from larm.commands.opening import open_context, prompted_as_trained, training_jo
 from larm.common.config import Config, SftConfig
 from larm.common.logging import logger
 from larm.common.seeds import content_id_of_all
-from larm.data.builders.built_folder import manifest_of
 from larm.data.preparation import Prepared
 from larm.data.task_table import TaskTable
 from larm.models import provenance
@@ -37,10 +36,7 @@ def teach_own_replies(sft: SftConfig, context: RunContext, prepared: Prepared) -
     """With `sft.replies`, the train split gets a row for each reply that is chosen."""
 
     def choose() -> TaskTable:
-        env = context.env_class(context.sandbox, "all")
-        built_with = manifest_of(context.builder).get("settings", {})
-        stripped = "stripped" in (context.builder.config.target, built_with.get("target"))
-        return with_own_replies(prepared, sft, stripped, env)
+        return with_own_replies(prepared, sft, context.env_class(context.sandbox, "all"))
 
     if sft.replies:
         prepared.splits["train"] = context.hardware.from_main(choose, is_slow=True)

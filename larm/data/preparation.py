@@ -36,6 +36,8 @@ class Prepared:
     verified: bool = False
     weights: dict[str, float] = field(default_factory=dict)
     """Of a mix's sources, by name, where any are set."""
+    stripped: bool = False
+    """Whether SFT's targets are, by `data.target` or as a folder was built."""
 
     def drop(self, split: str, reasons: Iterable[str]) -> None:
         """`reasons` has an entry for each task of the split, which is empty for those that stay."""
@@ -86,6 +88,7 @@ def prepare(
     with_references = _sources_with_references(builder, splits.values())
     prepared.splits = {split: prepared.splits[split] for split in wanted}
     built_with = manifest.get("settings", {})
+    prepared.stripped = mode == "sft" and built_with.get("target") == "stripped"
     left = [x for x in config.decontaminate if x not in built_with.get("decontaminate", [])]
     if left and "train" in wanted:
         prepared.drop("train", overlaps(prepared.splits["train"], builder, left))
@@ -97,13 +100,12 @@ def prepare(
     _examine(prepared, builder, sandbox, with_references)
     if "valid" in wanted:
         _add_extra_valid(prepared, config, built_with, sandbox, splits.values())
-    if mode == "sft" and config.target == "stripped" and built_with.get("target") != "stripped":
-        for split, tasks in prepared.splits.items():
-            stripped = with_stripped_targets(tasks, sandbox if config.verify else None)
-            prepared.splits[split] = tasks.rewritten(stripped)
-    if config.instruction is not None:
-        for split, tasks in prepared.splits.items():
-            prepared.splits[split] = tasks.with_instruction(config.instruction)
+    if to_strip := mode == "sft" and config.target == "stripped" and not prepared.stripped:
+        prepared.stripped = True
+    for split, tasks in prepared.splits.items():
+        prepared.splits[split] = _reworded(
+            tasks, config.instruction, to_strip, sandbox if config.verify else None
+        )
     _report(prepared)
     return prepared
 
@@ -172,14 +174,25 @@ def _add_extra_valid(
     if config.limit:
         _drop_beyond_limit(offered, config.limit)
     _examine(offered, builder, sandbox, _sources_with_references(builder, splits.values()))
-    tasks = offered.splits["valid"]
-    if (instruction := built_with.get("instruction")) is not None:
-        tasks = tasks.with_instruction(instruction)
+    tasks = _reworded(  # As the tasks that they join already are.
+        offered.splits["valid"],
+        built_with.get("instruction"),
+        prepared.stripped,
+        sandbox if config.verify else None,
+    )
     kept, dropped = extra_valid.without_copies([*tasks], in_use)
     if not kept:
         logger.warning("data.extra_valid adds nothing: its tasks are copies, or fail verification.")
     prepared.splits["valid"] = TaskTable.of([*prepared.splits["valid"], *kept])
     prepared.dropped += offered.dropped + dropped
+
+
+def _reworded(
+    tasks: TaskTable, instruction: str | None, strip: bool, sandbox: Sandbox | None
+) -> TaskTable:
+    if strip:
+        tasks = tasks.rewritten(with_stripped_targets(tasks, sandbox))
+    return tasks if instruction is None else tasks.with_instruction(instruction)
 
 
 def _sources_with_references(builder: BaseDatasetBuilder, splits: Iterable[TaskTable]) -> set[str]:

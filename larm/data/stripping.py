@@ -54,9 +54,9 @@ def strip_remarks(code: str) -> str:
 
 def _with_stripped_target(task: Task) -> Task:
     block = _ONE_BLOCK.fullmatch(task.completion.strip())
-    if task.defect or not block or not python_source.parse(block[2]):
+    if task.defect or not block or (code := strip_remarks(block[2])) == block[2]:
         return task
-    return replace(task, completion=prompts.fenced(strip_remarks(block[2])))
+    return replace(task, completion=prompts.fenced(code))
 
 
 def _without_comments(lines: list[str]) -> list[str]:

@@ -40,7 +40,7 @@ def reply_sources(names: Sequence[str]) -> list[Path]:
     return files
 
 
-def with_own_replies(prepared: Prepared, sft: SftConfig, stripped: bool, env: BaseEnv) -> TaskTable:
+def with_own_replies(prepared: Prepared, sft: SftConfig, env: BaseEnv) -> TaskTable:
     """The training tasks that have a passing reply, each once for every reply that is chosen."""
     train, replies = prepared.require("train"), _passing_replies(prepared, sft.replies)
     # Where tests and solution share a process, a reply may have passed by tampering.
@@ -51,7 +51,7 @@ def with_own_replies(prepared: Prepared, sft: SftConfig, stripped: bool, env: Ba
         for start in range(0, len(places), _TASKS_AT_ONCE):
             batch = places[start : start + _TASKS_AT_ONCE]
             tasks = [*train.take(batch)]
-            candidates = [_distinct(task, replies[task.task_id], stripped) for task in tasks]
+            candidates = [_distinct(t, replies[t.task_id], prepared.stripped) for t in tasks]
             passing = _passing(tasks, candidates, sft.replies_per_task, env)
             for place, texts in zip(batch, passing, strict=True):
                 rows += [(place, text) for text in texts]

@@ -89,3 +89,13 @@ def test_tasks_added_to_a_built_folder_get_its_instruction(tmp_path, sandbox, ta
 def test_a_missing_source_is_named(sandbox, task_file):
     with pytest.raises(UserError, match=r"data\.extra_valid.*nowhere\.jsonl"):
         ids(sandbox, f"data.source={task_file}", "data.extra_valid=./nowhere.jsonl")
+
+
+def test_tasks_that_join_a_stripped_folder_are_stripped_too(tmp_path, sandbox, task_file):
+    built = tmp_path / "built"
+    build_data(configured(f"data.source={task_file}", "data.target=stripped", output_dir=built))
+    row = mbpp_row(601, "spell", "Give the digits as one text.", "str(x).strip()  # No spaces.")
+    more = write_lines(tmp_path / "mbpp.jsonl", [row])
+    config = configured(f"data.source={built}", f"data.extra_valid={more}")
+    *_, added = prepare(builder_for(config.data), "sft", sandbox).splits["valid"]
+    assert added.completion == "```python\ndef spell(x):\n    return str(x).strip()\n```"

@@ -62,7 +62,7 @@ def test_groups_that_are_no_larger_than_the_probe_stay_whole(probe_samples):
 
 
 def test_a_probe_of_one_reply_is_refused():
-    with pytest.raises(UserError, match="rl.probe_samples"):
+    with pytest.raises(UserError, match="probe_samples"):
         configured("rl.probe_samples=1")
 
 

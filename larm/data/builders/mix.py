@@ -34,7 +34,7 @@ class Mix(TableBuilder):
         if len(set(sources)) < len(sources):
             raise UserError("data.source names one source twice. For more of it, set data.weights.")
         settings = [_settings_of(source, config) for source in sources]
-        if unused := config.columns.keys() - {key for each in settings for key in each.columns}:
+        if unused := config.columns.keys() - _columns_of(settings).keys():
             raise UserError(f"data.columns.{min(unused)}: no source has that column.")
         self._parts = dict(zip(_names(sources), map(builder_for, settings), strict=True))
         self.reads_for = next(iter(self._parts.values()))
@@ -62,7 +62,10 @@ class Mix(TableBuilder):
 
 def columns_found(sources: Sequence[str], config: DataConfig) -> dict[str, str]:
     """Those of `data.columns` that any of these sources has."""
-    settings = [_settings_of(source, config) for source in sources]
+    return _columns_of([_settings_of(source, config) for source in sources])
+
+
+def _columns_of(settings: Sequence[DataConfig]) -> dict[str, str]:
     return {ours: name for each in settings for ours, name in each.columns.items()}
 
 

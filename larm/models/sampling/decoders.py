@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from larm.models.forward import attention
 from larm.models.forward.attention import AttentionCall, Plan
 from larm.models.forward.packing import Packed, Tree
-from larm.models.sampling.fused_trunk import FusedTrunk, can_fuse
+from larm.models.sampling.fused_trunk import FusedTrunk, can_fuse, is_fp32_on_cpu
 from larm.models.sampling.reply_attention import Padded, Ragged
 
 _SPARE_TOKENS = 128  # So that the cache is not copied for every longer prompt.
@@ -159,10 +159,9 @@ class SharedPromptDecoder:
         return functools.partial(attention.hidden_states, self._model)
 
     def _reply_attention(self, lengths: Tensor) -> Padded | Ragged:
-        cache = self._reply_cache
-        if not cache.is_cpu or cache.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        if not is_fp32_on_cpu(self._model):
             return Padded(self._longest_reply)
-        _, _, _, kv_heads, capacity, _ = cache.shape
+        _, _, _, kv_heads, capacity, _ = self._reply_cache.shape
         query_heads = self._model.config.num_attention_heads // kv_heads
         return Ragged(lengths.repeat_interleave(kv_heads), query_heads, capacity)
 
