@@ -17,8 +17,7 @@ from transformers import PreTrainedModel
 from larm.models.forward import attention
 from larm.models.forward.attention import AttentionCall, Plan
 from larm.models.forward.packing import Packed, Tree
-from larm.models.sampling.fused_trunk import FusedTrunk, can_fuse, is_fp32_on_cpu
-from larm.models.sampling.reply_attention import Padded, Ragged
+from larm.models.sampling.fused_trunk import FusedTrunk, can_fuse
 
 _SPARE_TOKENS = 128  # So that the cache is not copied for every longer prompt.
 
@@ -93,7 +92,6 @@ class SharedPromptDecoder:
         self._masks: dict[int | None, Tensor] = {}
         self._longest_prompt = max(self._prompt_lengths[slot] for slot, _ in self._rows)
         self._longest_reply = max(length for _, length in self._rows) + 1
-        self._replies = self._reply_attention(cached + 1)
         heads = torch.arange(len(tokens) * kv_heads, device=self._device).view(-1, kv_heads)
         self._new_entries = (heads * reply_tokens + cached[:, None]).flatten()
         positions = (prompt_lengths + cached)[:, None]
@@ -135,7 +133,7 @@ class SharedPromptDecoder:
         replies = self._reply_cache[layer, :, :rows].flatten(1, 2)
         new = torch.stack([key, value]).view(2, -1, dim)
         replies.view(2, -1, dim).index_copy_(1, self._new_entries, new)
-        keys, values = replies.unbind()
+        keys, values = replies[:, :, : self._longest_reply].unbind()
         prompts = self._prompt_cache[layer, :, : seating.slots, :, : self._longest_prompt]
         prompt_keys, prompt_values = prompts.flatten(1, 2).unbind()
 
@@ -145,11 +143,11 @@ class SharedPromptDecoder:
         # are whole nats.
         with torch.autocast(self._device.type, enabled=False):
             on_prompt = seating.times_prompt(query, prompt_keys.float().mT)
-            scores = torch.cat([on_prompt, self._replies.scores(query, keys)], dim=-1)
+            scores = torch.cat([on_prompt, query.bmm(keys.float().mT)], dim=-1)
         weights = self._mask(window).add(scores, alpha=scale).softmax(dim=-1).to(value.dtype)
         on_prompt, on_reply = weights.tensor_split([self._longest_prompt], dim=-1)
         output = seating.times_prompt(on_prompt, prompt_values)
-        output += self._replies.weighted_sum(on_reply, values)
+        output += on_reply.bmm(values)
         return output.view(rows, 1, -1, dim)
 
     @functools.cached_property
@@ -157,13 +155,6 @@ class SharedPromptDecoder:
         if can_fuse(self._model):
             return FusedTrunk(self._model, rows=self._shape[0])
         return functools.partial(attention.hidden_states, self._model)
-
-    def _reply_attention(self, lengths: Tensor) -> Padded | Ragged:
-        if not is_fp32_on_cpu(self._model):
-            return Padded(self._longest_reply)
-        _, _, _, kv_heads, capacity, _ = self._reply_cache.shape
-        query_heads = self._model.config.num_attention_heads // kv_heads
-        return Ragged(lengths.repeat_interleave(kv_heads), query_heads, capacity)
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:

@@ -16,16 +16,12 @@ from larm.models.forward.attention import AttentionCall, Plan
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def is_fp32_on_cpu(model: PreTrainedModel) -> bool:
-    on_cpu = model.device.type == "cpu"
-    return on_cpu and model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-
-
 def can_fuse(model: PreTrainedModel) -> bool:
     config = model.config
     if config.model_type not in _LLAMA_LIKE or config.hidden_act != "silu":
         return False
-    return is_fp32_on_cpu(model) and all(map(_can_merge, model.modules()))
+    is_fp32 = model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return model.device.type == "cpu" and is_fp32 and all(map(_can_merge, model.modules()))
 
 
 def _can_merge(module: Any) -> bool:
