@@ -1,10 +1,8 @@
 """The device, the precision and the other ranks of this job."""
 
-import ctypes
 import datetime
 import functools
 import os
-import platform
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -17,12 +15,12 @@ from accelerate.utils import broadcast_object_list, gather_object
 from larm.common.errors import LarmError, UserError
 from larm.common.launch import cores_for_this_rank
 from larm.common.logging import logger
+from larm.runtime.heap import tune_heap
 
 Item = TypeVar("Item")
 
 # The other ranks wait while the first verifies a data set, which can take most of a day.
 _PATIENCE_WITH_SLOW_WORK = datetime.timedelta(days=2)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Hardware:
@@ -163,8 +161,4 @@ def _tune_for_cpu(threads: int | None) -> None:
     # oneDNN keeps a kernel of about 1 MB for each shape, and few shapes come round again.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "32")
-    if platform.libc_ver()[0] == "glibc":
-        # Otherwise each large tensor is mapped anew, and the kernel zeroes it page by page.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    tune_heap()

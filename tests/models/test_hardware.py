@@ -1,4 +1,9 @@
+import platform
+import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,3 +21,27 @@ def test_a_driver_that_torch_cannot_use_is_warned_of(monkeypatch, log):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "none-such")
     assert Hardware().device.type == "cpu"
     assert "though an NVIDIA driver is installed" in log.text
+
+
+PRINT_A_TENSORS_PLACE = """
+import pathlib, resource, sys, torch
+from larm.runtime.hardware import Hardware
+
+resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[1]), resource.RLIM_INFINITY))
+Hardware("cpu")
+tensor = torch.empty(1 << 26)
+print(tensor[-1].data_ptr(), pathlib.Path("/proc/self/smaps").read_text(), sep="\\n")
+"""
+
+
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or not Path("/sys/kernel/mm/transparent_hugepage").exists(),
+    reason="needs glibc, and a kernel with huge pages",
+)
+@pytest.mark.parametrize(("address_limit", "is_huge"), [(-1, True), (1 << 40, False)])
+def test_tensors_get_huge_pages_unless_addresses_are_limited(address_limit, is_huge):
+    command = [sys.executable, "-c", PRINT_A_TENSORS_PLACE, str(address_limit)]
+    address, mappings = subprocess.check_output(command, text=True).split("\n", 1)
+    found = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:([^\n]*)", mappings, re.MULTILINE | re.DOTALL)
+    (flags,) = (each for start, end, each in found if int(start, 16) <= int(address) < int(end, 16))
+    assert ("hg" in flags.split()) == is_huge
