@@ -4,6 +4,8 @@ import ctypes
 import functools
 import mmap
 import platform
+import resource
+from pathlib import Path
 
 import psutil
 
@@ -20,8 +22,15 @@ def tune_heap() -> None:
     # Otherwise each large tensor is mapped anew, and the kernel zeroes it page by page.
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
-    if psutil.Process().rlimit(psutil.RLIMIT_AS)[0] == psutil.RLIM_INFINITY:
+    if not _addresses_are_rationed():
         _use_huge_pages(libc, min(_MOST_IN_HUGE_PAGES, psutil.virtual_memory().total // 2))
+
+
+def _addresses_are_rationed() -> bool:
+    """By `ulimit -v`, or by a kernel that counts them as memory even while they are unused."""
+    overcommit = Path("/proc/sys/vm/overcommit_memory")
+    is_strict = overcommit.exists() and int(overcommit.read_text()) == 2
+    return is_strict or resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
 def _use_huge_pages(libc: ctypes.CDLL, size: int) -> None:
