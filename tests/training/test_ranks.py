@@ -28,7 +28,7 @@ CASES = {
     "one prompt": ["rl.prompts_per_step=1", "rl.samples_per_prompt=16", "rl.algorithm=grpo"],
     "separate": ["rl.critic=separate", "rl.kl_coef=0.1", "rl.activation_checkpointing=true"],
     "lora": ["lora.rank=2", "rl.critic=lstm", "rl.critic_warmup_steps=1"],
-    "probing": ["rl.probe_samples=2", "rl.prompts_per_step=5"],
+    "probing": ["rl.probe_samples=2", "rl.prompts_per_step=9"],
     "only flat": ["data.name=kodcode"],
 }
 
