@@ -155,7 +155,8 @@ def convert_parameters(module: torch.nn.Module, convert, recurse: bool = True) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=[*CASES])
-    logprobs._LOGITS_AT_ONCE.clear()  # As on a GPU.
+    for cpu_setting in (logprobs._LOGITS_AT_ONCE, logprobs._CHUNKS_KEPT):
+        cpu_setting.clear()  # As on a GPU.
     torch.backends.mkldnn.is_available = lambda: False
     torch.nn.Module._apply = convert_parameters
     table = Table("", "Peak GiB", "--dry-run's estimate", "Aim")
