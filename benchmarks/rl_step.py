@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ from pathlib import Path
 from rich.table import Table
 
 from benchmarks.common import DATA, kodcode_tasks, plain_pytest_job
+from benchmarks.turns import outputs_in_turns
 from larm.common.config import Config
 from larm.common.config_loading import load_config
 from larm.common.logging import console
@@ -210,15 +210,18 @@ def report(results: dict[str, dict], args: argparse.Namespace) -> None:
         print(f"A PPO step costs {cost:.2f} GRPO steps, token for token")
 
 
-def measured(name: str, checkout: Path) -> dict:
-    """By that checkout's own copy of this benchmark."""
+def measured(name: str, checkouts: list[Path]) -> list[dict]:
+    """By each checkout's own copy of this benchmark."""
     words = [word for word in sys.argv[1:] if not word.startswith("--against=")]
     command = [sys.executable, "-m", "benchmarks.rl_step", *words, "--contender", name]
     environment = os.environ | {"LARM_TEST_DATA": str(DATA.resolve())}
-    output = subprocess.check_output(command, text=True, cwd=checkout, env=environment)
-    totals = json.loads(output.splitlines()[-1])
-    print(checkout, name, totals, flush=True)
-    return totals
+    outputs = outputs_in_turns(command, checkouts, environment)
+    results = [json.loads(output.splitlines()[-1]) for output in outputs]
+    for checkout, totals in zip(checkouts, results, strict=True):
+        for phase in ("sample", "grade", "step"):
+            totals[phase] /= len(checkouts)
+        print(checkout, name, totals, flush=True)
+    return results
 
 
 def main() -> None:
@@ -237,11 +240,13 @@ def main() -> None:
     if args.contender:
         measure(args)
         return
-    results = {}
+    results, here = {}, Path(__file__).parents[1]
     for name in args.only:
-        ours = results[name] = measured(name, Path(__file__).parents[1])
-        if args.against and name != "trl":
-            theirs = results[f"other {name}"] = measured(name, args.against)
+        if not args.against or name == "trl":
+            (results[name],) = measured(name, [here])
+        else:
+            ours, theirs = measured(name, [here, args.against])
+            results |= {name: ours, f"other {name}": theirs}
             ratio = ours["tokens"] / ours["step"] / (theirs["tokens"] / theirs["step"])
             print(f"{name}: {ratio:.2f} times the tokens a second of {args.against}")
     report(results, args)
