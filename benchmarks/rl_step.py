@@ -219,7 +219,7 @@ def measured(name: str, checkouts: list[Path]) -> list[dict]:
     results = [json.loads(output.splitlines()[-1]) for output in outputs]
     for checkout, totals in zip(checkouts, results, strict=True):
         for phase in ("sample", "grade", "step"):
-            totals[phase] /= len(checkouts)
+            totals[phase] /= len(checkouts)  # Its clock ran on during the others' turns.
         print(checkout, name, totals, flush=True)
     return results
 
