@@ -61,6 +61,7 @@ from larm.training.validation import BenchmarkScorer, TestSet, Validator
 
 _MOST_REFERENCES = 2000
 _SHARE_TO_FIT = 0.95
+_OUTLIER_FACTOR = 4  # So that one huge reference does not decide the limit that is suggested.
 
 
 def train_rl(
@@ -136,7 +137,7 @@ def warn_of_long_references(tasks: TaskTable, chat: Chat, limit: int, seed: int)
         return
     enough = lengths[math.ceil(_SHARE_TO_FIT * len(lengths)) - 1]
     if enough <= limit:
-        enough = lengths[-1]
+        enough = min(lengths[-1], _OUTLIER_FACTOR * limit)
     logger.warning(
         "%d of %d reference solutions%s are longer than RL's limit of %d tokens, so replies like "
         "them would be cut off. sampling.max_new_tokens=%d would fit %d of the %d, with no room "

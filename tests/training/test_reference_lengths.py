@@ -31,6 +31,11 @@ def test_the_count_and_the_limit_that_would_do(log, limit, too_long, enough, fit
     assert f"sampling.max_new_tokens={enough} would fit {fit} of the 100" in log.text
 
 
+def test_one_huge_reference_does_not_decide_the_limit(log):
+    warn_of_long_references(tasks_of([*[50] * 98, 150, 9000]), Chat(TOKENIZER), 100, seed=0)
+    assert "sampling.max_new_tokens=400 would fit 99 of the 100" in log.text
+
+
 @pytest.mark.parametrize("lengths", [[50, 100], [0, 0]], ids=["all fit", "no references"])
 def test_nothing_is_said_where_none_is_too_long(log, lengths):
     warn_of_long_references(tasks_of(lengths), Chat(TOKENIZER), 100, seed=0)
