@@ -18,7 +18,11 @@ from larm.models.loading import load_to_train
 from larm.runtime.run_folder import OWN_REPLIES, model_in
 from larm.training.sft.episodes import recorded_episodes
 from larm.training.sft.examples import examples
-from larm.training.sft.rejection_sampling import reply_sources, with_rejection_samples
+from larm.training.sft.rejection_sampling import (
+    is_worth_teaching,
+    reply_sources,
+    with_rejection_samples,
+)
 from larm.training.sft.trainer import check_sft_settings, fine_tune, trainer_settings
 from larm.training.trackers import check_trackers, open_trackers
 
@@ -41,9 +45,9 @@ def train_sft(config: Config) -> None:
 
 def _own_replies(config: Config, context: CommandContext) -> list[str]:
     """Samples them as RL would, into a folder of the run's, unless an earlier start did."""
-    folder, sft = context.folder.path / OWN_REPLIES, config.sft
-    if not context.hardware.from_main((folder / RESULTS).exists):
-        context.hardware.from_main(context.folder.start)
+    folder, sft, hardware = context.folder.path / OWN_REPLIES, config.sft, context.hardware
+    if not hardware.from_main((folder / RESULTS).exists):
+        hardware.from_main(context.folder.start)
         settings = EvalConfig(
             split="train",
             limit=sft.sampled_tasks,
@@ -54,9 +58,9 @@ def _own_replies(config: Config, context: CommandContext) -> list[str]:
         )
         changes = {"output_dir": str(folder), "model": model_in(config.model), "eval": settings}
         evaluate(config.model_copy(update=changes | {"repair": RepairConfig()}))
-    if context.hardware.from_main(lambda: any(x["passed"] for x in read_replies(folder / SAMPLES))):
+    if hardware.from_main(lambda: any(map(is_worth_teaching, read_replies(folder / SAMPLES)))):
         return [str(folder)]
-    logger.warning("None of the model's own replies passes, so it is taught the references.")
+    logger.warning("No whole reply of the model's passes, so it is taught the references.")
     return []
 
 

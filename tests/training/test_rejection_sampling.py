@@ -103,7 +103,10 @@ def test_what_runs_and_evaluations_store_is_read(words, splits, tmp_path, comman
     assert (tmp_path / "sft" / "final" / "model.safetensors").exists()
 
 
-def test_sft_samples_its_own_replies_once(words, splits, tiny_model, tmp_path, sft_rows):
+@pytest.mark.parametrize("stop_reason", ["code_end", "length"])
+def test_sft_samples_its_own_replies_once(
+    words, splits, tiny_model, tmp_path, sft_rows, stop_reason
+):
     def taught():
         chat = find_model(str(tiny_model)).chat
         return [chat.decode_reply([n for n in labels if n != -100]) for _, labels in sft_rows]
@@ -116,12 +119,16 @@ def test_sft_samples_its_own_replies_once(words, splits, tiny_model, tmp_path, s
     first, *rest = read_lines(tmp_path / "first/replies/samples.jsonl")
     assert len(rest) == 5
     (task,) = (each for each in splits["train"] if each.task_id == first["task_id"])
-    write_lines(tmp_path / "first/replies/samples.jsonl", [first | line(task, variant(task, 1))])
+    passing = line(task, variant(task, 1), stop_reason=stop_reason)
+    write_lines(tmp_path / "first/replies/samples.jsonl", [first | passing])
     for name in ("final", "checkpoints"):  # As if it had been stopped after sampling.
         shutil.rmtree(tmp_path / "first" / name)
     RunFolder(stored_config(tmp_path / "first"), "sft").start()
     train_sft(configured(*words, output_dir=tmp_path / "first"))
-    assert {*taught()} == {variant(task, 1)}
+    if stop_reason == "length":
+        assert taught() and {*taught()} <= {task.completion for task in splits["train"]}
+    else:
+        assert {*taught()} == {variant(task, 1)}
 
 
 @pytest.mark.parametrize(

@@ -93,12 +93,12 @@ def _passing_replies(prepared: Prepared, sources: Sequence[str]) -> dict[str, li
                     "the train split. Learning replies to valid or test tasks would inflate their "
                     "scores. Evaluate with eval.split=train, and with the same data settings."
                 )
-            if _is_worth_teaching(line):
+            if is_worth_teaching(line):
                 replies[line["task_id"]].append(_essentials(line))
     return replies
 
 
-def _is_worth_teaching(line: Line) -> bool:
+def is_worth_teaching(line: Line) -> bool:
     """A later attempt answers feedback that SFT would not show. An agent's turns are all shown."""
     is_whole = line["submitted"] if is_agents(line) else len(line.get("turns", ())) <= 1
     return line["passed"] and line["stop_reason"] != "length" and is_whole
