@@ -26,9 +26,8 @@ def evaluation_config(settings: Settings, recipe: object = None) -> Config:
     is_typed = "sampling.max_new_tokens" in overrides
     if limit and not is_typed and _replaces_recipes_data(files, given):
         limit = overrides["sampling.max_new_tokens"] = None
-    is_for_all = is_typed or not _names_data(given)
-    if limit and is_for_all and "max_new_tokens" not in given.eval.model_fields_set:
-        overrides["eval.max_new_tokens"] = limit
+    if limit and (is_typed or not (_names_data(given) or given.eval.max_new_tokens)):
+        overrides.setdefault("eval.max_new_tokens", limit)
     if not is_run(given.model):
         return layered_config(files, overrides)
     run = Path(given.model).expanduser().resolve()

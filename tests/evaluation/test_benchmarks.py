@@ -16,6 +16,7 @@ from larm.evaluation.benchmark_prompts import posed
 from larm.models.chat import Chat
 from larm.reporting.recorded import Recorded
 from larm.reporting.report import write_report
+from larm.runtime.run_folder import RunFolder
 from tests.evaluation import made_up
 from tests.support import configured, read_lines, run_forked, write_lines
 
@@ -146,7 +147,7 @@ def test_no_task_is_dropped_for_its_length(tiny_model, tmp_path):
     )
 
 
-def test_a_runs_own_evaluation_and_its_limit_stay_its_own(words, files, tmp_path):
+def test_a_runs_own_evaluation_stays_its_own(words, files, tmp_path):
     run = tmp_path / "run"
     train_rl(
         configured(*words, "rl.steps=1", "eval.max_new_tokens=12", "eval.limit=2", output_dir=run)
@@ -157,7 +158,7 @@ def test_a_runs_own_evaluation_and_its_limit_stay_its_own(words, files, tmp_path
     for name in ("plus", "mbpp"):
         results = json.loads((run / f"benchmarks/{name}/results.json").read_text())
         assert (results["decoding"]["max_new_tokens"], len(results["curve"])) == (12, 2)
-    assert evaluate(evaluation_config([str(run)]))["decoding"]["max_new_tokens"] == 8
+    assert evaluate(evaluation_config([str(run)]))["decoding"]["max_new_tokens"] == 12
     assert json.loads((run / "eval/results.json").read_text())["split"] == "train"
 
 
@@ -170,6 +171,31 @@ def test_a_recipes_limit_is_for_its_data_and_a_typed_one_for_all(files):
     assert limit("configs/kodcode-cpu.yaml", "sampling.max_new_tokens=99") == 99
     on_other_data = evaluation_config(["configs/kodcode-cpu.yaml", "data.name=humaneval"])
     assert on_other_data.evaluation_sampling.token_limit == 32_768
+
+
+@pytest.mark.parametrize(
+    ("stored", "typed", "own_limit", "benchmarks_limit"),
+    [
+        ([], [], 8, 32_768),
+        ([], ["eval.max_new_tokens=50"], 50, 50),
+        (["eval.max_new_tokens=12"], [], 12, 12),
+        (["eval.max_new_tokens=12"], ["sampling.max_new_tokens=30"], 30, 30),
+        ([], ["sampling.max_new_tokens=30", "eval.max_new_tokens=50"], 50, 50),
+    ],
+)
+@pytest.mark.parametrize("named", ["run", "run/config.yaml"])
+def test_which_limit_applies(
+    words, files, tmp_path, named, stored, typed, own_limit, benchmarks_limit
+):
+    """Training's own limit is 8."""
+    trained = configured(
+        *words, *stored, f"eval.benchmarks={files[0]}", output_dir=tmp_path / "run"
+    )
+    with RunFolder(trained, "rl") as folder:
+        folder.start()
+    config = evaluation_config([str(tmp_path / named), *typed])
+    assert config.evaluation_sampling.token_limit == own_limit
+    assert benchmark_configs(config)["plus"].evaluation_sampling.token_limit == benchmarks_limit
 
 
 def test_a_file_of_no_benchmark_is_scored_whole_on_two_ranks(words, task_file, tmp_path):

@@ -38,6 +38,7 @@ LEAST_MEMORY_MB = 128
 """A job's processes start with some tens of MB that they inherit."""
 
 _RL_MAX_NEW_TOKENS = 256
+_EVAL_MAX_NEW_TOKENS = 32_768
 _FEEDBACK_TOKENS = 512  # What an episode's length allows for each piece of repair's feedback.
 _FIELDS_OF_LARMS_OWN = {"model": (), "messages": (), "n": (None, 1), "stream": (None, False)}
 
@@ -48,7 +49,7 @@ class SamplingConfig(Section):
     engine: Annotated[Literal["builtin", "vllm", "openai"], MayChange("rl")] = "builtin"
     """larm's own sampler, vLLM, or for evaluation any chat-completions server."""
     max_new_tokens: Count | None = None
-    """A reply is cut off at this length: by default 256 in RL, or else `eval.max_new_tokens`."""
+    """A reply is cut off at this length: by default 256 in RL, and 32768 in an evaluation."""
     temperature: NonNegative = 0.8
     """0 is greedy. A model's own generation settings are never used."""
     top_k: CountOrZero = 0
@@ -102,9 +103,10 @@ class SamplingConfig(Section):
         """The most tokens that a sampler with these settings writes in one reply."""
         return self.max_new_tokens or _RL_MAX_NEW_TOKENS
 
-    def for_evaluation(self, max_new_tokens: int, stop_at_code_end: bool = False) -> Self:
+    def for_evaluation(self, max_new_tokens: int | None, stop_at_code_end: bool = False) -> Self:
         """Published scores grade the whole reply, so by default it does not stop at a fence."""
-        changes = {"max_new_tokens": max_new_tokens, "stop_at_code_end": stop_at_code_end}
+        limit = max_new_tokens or _EVAL_MAX_NEW_TOKENS
+        changes = {"max_new_tokens": limit, "stop_at_code_end": stop_at_code_end}
         return self.model_copy(update=changes)
 
     @property
@@ -252,8 +254,8 @@ class EvalConfig(Section):
     """Which pass@k to report besides pass@1. By default the powers of 2, and `eval.samples`."""
     greedy: bool = True
     """Also score one greedy reply per task."""
-    max_new_tokens: Count = 32_768
-    """A scored reply is cut off here, or where the model's context ends."""
+    max_new_tokens: Count | None = None
+    """Takes the place of `sampling.max_new_tokens` for a scored reply."""
     stop_at_code_end: bool = False
     """End a reply as RL does. It saves time where only the code is wanted, as for `sft.replies`."""
     benchmarks: Annotated[Names, MayChange("eval")] = []
@@ -314,7 +316,7 @@ class Config(Section):
     @property
     def evaluation_sampling(self) -> SamplingConfig:
         """How `larm eval` draws its replies."""
-        limit = self.sampling.max_new_tokens or self.eval.max_new_tokens
+        limit = self.eval.max_new_tokens or self.sampling.max_new_tokens
         # A chat server's text is never cut, and an agent's block of Python is no answer.
         can_stop = not (self.sampling.is_text_only or self.agent.turns)
         return self.sampling.for_evaluation(limit, self.eval.stop_at_code_end and can_stop)
