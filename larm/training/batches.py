@@ -4,6 +4,11 @@ import itertools
 import random
 from collections.abc import Iterator
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from larm.runtime.hardware import Hardware
 from larm.training.algorithms.base import TrainingSample
 
 MicroBatch = list[TrainingSample]
@@ -93,6 +98,21 @@ def _first_fit(pieces: list[list[TrainingSample]], budget: int) -> list[MicroBat
         else:
             fitting += piece
     return bins
+
+
+def from_all_ranks(
+    samples: list[TrainingSample], computed: list[tuple[MicroBatch, Tensor]], hardware: Hardware
+) -> dict[TrainingSample, np.ndarray]:
+    """Each rank brings a number for each token of its micro-batches, and gets all samples' rows."""
+    lengths = [sample.loss_tokens for sample in samples]
+    joined = torch.zeros(sum(lengths), device=hardware.device)
+    rows = dict(zip(samples, joined.split(lengths), strict=True))
+    for micro_batch, numbers in computed:
+        pieces = numbers.split([sample.loss_tokens for sample in micro_batch])
+        for sample, piece in zip(micro_batch, pieces, strict=True):
+            rows[sample] += piece
+    hardware.sum_in_place([joined])
+    return dict(zip(samples, map(Tensor.numpy, joined.cpu().split(lengths)), strict=True))
 
 
 def _by_group(samples: list[TrainingSample]) -> list[list[TrainingSample]]:

@@ -319,20 +319,15 @@ class Learner:
         """Returns what the models say now. Each rank computes its share, and all get all."""
         if not samples:
             return {}
-        lengths = [sample.loss_tokens for sample in samples]
-        joined = torch.zeros(sum(lengths), device=self._hardware.device)
-        rows = dict(zip(samples, joined.split(lengths), strict=True))
+        computed = []
         with self._fast_layers():
             for run, counts in self._runs(samples):
                 cache = self._shared_prompt(run, frozen=True).cache
                 for micro_batch in run:
                     batch = pack(self.policy, micro_batch, cache)
                     outputs = self._forward(batch, True, False, with_critic)
-                    pieces = pick(outputs).split([sample.loss_tokens for sample in micro_batch])
-                    for sample, piece in zip(micro_batch, pieces, strict=True):
-                        rows[sample] += piece * counts
-        self._hardware.sum_in_place([joined])
-        return dict(zip(samples, map(Tensor.numpy, joined.cpu().split(lengths)), strict=True))
+                    computed.append((micro_batch, pick(outputs) * counts))
+        return batches.from_all_ranks(samples, computed, self._hardware)
 
     @contextlib.contextmanager
     def _fast_layers(self) -> Iterator[None]:

@@ -59,20 +59,16 @@ class LocalTeacher:
     @torch.no_grad()
     def __call__(self, samples: list[TrainingSample]) -> list[np.ndarray]:
         model, hardware = self._model, self._hardware
-        lengths = [sample.loss_tokens for sample in samples]
-        joined = torch.zeros(sum(lengths), device=hardware.device)
-        rows = dict(zip(samples, joined.split(lengths), strict=True))
         runs = batches.runs_of_rank(
             samples, self._budget, hardware.rank, hardware.ranks, False, not has_fast_path(model)
         )
         with autocast(hardware.device, hardware.dtype), linears.for_training(model):
-            for batch in (micro_batch for run, _ in runs for micro_batch in run):
-                logprobs = score(model, pack(model, batch), self._temperature).logprobs
-                pieces = logprobs.split([sample.loss_tokens for sample in batch])
-                for sample, piece in zip(batch, pieces, strict=True):
-                    rows[sample] += piece
-        hardware.sum_in_place([joined])
-        return [row.numpy() for row in joined.cpu().split(lengths)]
+            computed = [
+                (batch, score(model, pack(model, batch), self._temperature).logprobs)
+                for run, _ in runs
+                for batch in run
+            ]
+        return [*batches.from_all_ranks(samples, computed, hardware).values()]
 
 
 class ServedTeacher:
