@@ -32,13 +32,21 @@ from larm.common.config.training import (
 )
 from larm.common.redaction import without_secret_fields, without_secret_words
 
-__all__ = ["ALGORITHMS", "RATIO_KEYS", "SPLITS", "Config", "Section", "TestReward"]
+__all__ = [
+    "ALGORITHMS",
+    "EVAL_MAX_NEW_TOKENS",
+    "RATIO_KEYS",
+    "SPLITS",
+    "Config",
+    "Section",
+    "TestReward",
+]
 
 LEAST_MEMORY_MB = 128
 """A job's processes start with some tens of MB that they inherit."""
 
 _RL_MAX_NEW_TOKENS = 256
-_EVAL_MAX_NEW_TOKENS = 32_768
+EVAL_MAX_NEW_TOKENS = 32_768
 _FEEDBACK_TOKENS = 512  # What an episode's length allows for each piece of repair's feedback.
 _FIELDS_OF_LARMS_OWN = {"model": (), "messages": (), "n": (None, 1), "stream": (None, False)}
 
@@ -105,7 +113,7 @@ class SamplingConfig(Section):
 
     def for_evaluation(self, max_new_tokens: int | None, stop_at_code_end: bool = False) -> Self:
         """Published scores grade the whole reply, so by default it does not stop at a fence."""
-        limit = max_new_tokens or _EVAL_MAX_NEW_TOKENS
+        limit = max_new_tokens or EVAL_MAX_NEW_TOKENS
         changes = {"max_new_tokens": limit, "stop_at_code_end": stop_at_code_end}
         return self.model_copy(update=changes)
 

@@ -5,7 +5,7 @@ import re
 import time
 from typing import Any, NamedTuple
 
-from larm.common.config import EvalConfig, SamplingConfig
+from larm.common.config import EVAL_MAX_NEW_TOKENS, SamplingConfig
 from larm.common.errors import UserError
 from larm.common.http import Connection, ServerError
 from larm.common.logging import logger
@@ -269,7 +269,7 @@ def _given_fields(config: SamplingConfig) -> set[str]:
     given = {*config.truncation, *config.extra_body}
     if "temperature" in config.model_fields_set:
         given.add("temperature")
-    if _has_own_limit(config) or config.max_new_tokens not in (None, EvalConfig().max_new_tokens):
+    if _has_own_limit(config) or config.max_new_tokens not in (None, EVAL_MAX_NEW_TOKENS):
         given.add("max_tokens")
     return given
 
