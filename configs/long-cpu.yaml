@@ -1,4 +1,4 @@
-# A teacher's passing replies, then PPO, on three sources. It takes about six hours on 2 cores.
+# A teacher's passing replies, then PPO, on three sources. Its steps are set to fill six hours on 2 cores.
 # docs/teachers.md has the commands.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
