@@ -37,7 +37,7 @@ def train_sft(config: Config) -> None:
         if finished is not None and finished >= (config.sft.max_steps or 0):
             logger.info("This run has finished. To train further, raise sft.max_steps.")
             return
-        if config.sft.sampled_tasks and not (config.sft.replies or config.sft.episodes):
+        if config.sft.samples_first:
             sft = config.sft.model_copy(update={"replies": _own_replies(config, context)})
             config = config.model_copy(update={"sft": sft})
         _train(config, context)
@@ -82,6 +82,11 @@ def taught_tasks(
         return hardware.from_main(read, is_slow=True)
     prepared = context.tasks("sft", splits, lazily=lazily)
     if sft.replies:
+        # Passing replies are scarce. To fill a share, some would be left out and others repeated.
+        if weights := prepared.weights:
+            sources = prepared.splits["train"].column("mix_source")
+            prepared.drop_if("train", (not weights[name] for name in sources), "data.weights is 0")
+            prepared.weights = {}
         prepared.splits["train"] = hardware.from_main(choose, is_slow=True)
     return prepared
 

@@ -13,7 +13,7 @@ import filelock
 import yaml
 
 from larm.common import text_files
-from larm.common.config import Config
+from larm.common.config import Config, EvalConfig
 from larm.common.config.section import MayChange
 from larm.common.config_loading import flatten, read_yaml, validate
 from larm.common.errors import UserError
@@ -117,12 +117,25 @@ def _comparable(config: Config, command: str) -> dict[str, Any]:
     if command == "rl":
         settings["sampling.max_new_tokens"] = sampling.token_limit
     if command == "eval":  # Only the limit in force counts, whichever of the two settings gave it.
-        settings["sampling.max_new_tokens"] = config.evaluation_sampling.token_limit
-        del settings["eval.max_new_tokens"]
+        limit = config.evaluation_sampling.token_limit
+        settings["eval.max_new_tokens or sampling.max_new_tokens"] = limit
+        del settings["eval.max_new_tokens"], settings["sampling.max_new_tokens"]
     return settings | {
         "rl.algorithm": os.path.basename(rl.algorithm),
         "rl.reward_funcs": [os.path.basename(each) for each in rl.reward_funcs],
     }
+
+
+def _free_to_change(before: Config, now: Config, command: str) -> set[str]:
+    """Training reads an evaluation's settings only where it holds an evaluation of its own."""
+    free = Config.marked(MayChange, command)
+    if command == "sft" and before.sft.samples_first:
+        sections, in_eval = {"sampling", "agent"}, Config.marked(MayChange, "eval")
+        return (free - sections) | {key for key in in_eval if key.partition(".")[0] in sections}
+    if command == "rl" and before.eval.benchmarks and now.eval.benchmarks:
+        unread = EvalConfig.model_fields.keys() - {"limit", "max_new_tokens"}
+        return (free - {"eval"}) | {f"eval.{name}" for name in unread}
+    return free
 
 
 class RunFolder:
@@ -277,7 +290,7 @@ class RunFolder:
     def _changed_settings(self) -> list[str]:
         stored = stored_config(self.path)
         before, now = (_comparable(each, self.command) for each in (stored, self.config))
-        ignored = Config.marked(MayChange, self.command)
+        ignored = _free_to_change(stored, self.config, self.command)
         model = Path(self.config.model).expanduser()
         if is_run(model) and self.path.resolve().is_relative_to(model.resolve()):
             ignored.add("model")  # It lies in the run that it scores, whatever that is called now.

@@ -220,3 +220,7 @@ def test_rl_watches_benchmarks_but_chooses_its_best_on_the_valid_split(words, fi
     assert "Benchmarks" in write_report(run).read_text()
     record = json.loads((run / "checkpoints/step-000002/larm.json").read_text())
     assert record["best"]["step"] == 0
+    train_rl(configured(*settings, "eval.samples=3", output_dir=run))
+    for key in ("eval.max_new_tokens", "eval.limit"):
+        with pytest.raises(UserError, match=f"other settings: {key} was"):
+            train_rl(configured(*settings, f"{key}=1", "rl.steps=3", output_dir=run))

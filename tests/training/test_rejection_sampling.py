@@ -77,6 +77,24 @@ def test_a_stripped_reply_is_only_its_code(words, splits, tiny_model, tmp_path, 
     assert chat.decode_reply([each for each in labels if each != -100]) == task.completion
 
 
+def test_a_mixs_weights_neither_drop_nor_repeat_a_reply(
+    words, task_file, tiny_model, tmp_path, sft_rows
+):
+    rows, names = read_lines(task_file), ["often", "once", "never", "unwanted"]
+    files = [write_lines(tmp_path / f"{name}.jsonl", rows[n::4]) for n, name in enumerate(names)]
+    words += [f"data.source=[{','.join(map(str, files))}]", "data.weights=1,5,1,0"]
+    words += ["data.train_ratio=1", "data.valid_ratio=0", "data.test_ratio=0"]
+    sources = builder_for(configured(*words).data).build_tasks("sft")["train"].by_source()
+    wanted = [*sources["often"], sources["once"][0]]
+    lines = [line(task, task.completion) for task in [*wanted, *sources["unwanted"]]]
+    words.append(f"sft.replies={write_lines(tmp_path / 'a.jsonl', lines)}")
+    words += ["sft.max_steps=1", "sft.per_device_train_batch_size=32"]
+    train_sft(configured(*words, output_dir=tmp_path / "sft"))
+    chat = find_model(str(tiny_model)).chat
+    taught = [chat.decode_reply([n for n in labels if n != -100]) for _, labels in sft_rows]
+    assert sorted(taught) == sorted(task.completion for task in wanted)
+
+
 @pytest.mark.parametrize("split", ["valid", "test"])
 def test_replies_to_held_out_tasks_are_refused(words, splits, tmp_path, split):
     good, held_out = splits["train"][0], splits[split][0]
@@ -118,6 +136,9 @@ def test_sft_samples_its_own_replies_once(
     sft_rows.clear()
     first, *rest = read_lines(tmp_path / "first/replies/samples.jsonl")
     assert len(rest) == 5
+    with pytest.raises(UserError, match=r"settings: sampling\.temperature was 0\.8, not 1\.0\.\n"):
+        changes = ["sampling.temperature=1", "sampling.batch_size=3"]
+        train_sft(configured(*words, *changes, output_dir=tmp_path / "first"))
     (task,) = (each for each in splits["train"] if each.task_id == first["task_id"])
     passing = line(task, variant(task, 1), stop_reason=stop_reason)
     write_lines(tmp_path / "first/replies/samples.jsonl", [first | passing])

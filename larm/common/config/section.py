@@ -36,7 +36,7 @@ class MayChange:
 
 
 class UnusedBy(MayChange):
-    """Marks a section that these commands do not read."""
+    """Marks a section that these commands do not read, unless they are told to evaluate too."""
 
 
 class Section(BaseModel):

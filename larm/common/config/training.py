@@ -67,6 +67,11 @@ class SftConfig(Section):
     def _without_secrets(self, dump: pydantic.SerializerFunctionWrapHandler) -> Any:
         return without_secret_fields(dump(self))
 
+    @property
+    def samples_first(self) -> bool:
+        """Whether SFT begins with an evaluation, whose passing replies it then teaches."""
+        return bool(self.sampled_tasks) and not (self.replies or self.episodes)
+
     @classmethod
     def marked(cls, kind: type[MayChange], command: str) -> set[str]:
         """Two of TRL's settings may change too. They have no field here to be marked on."""

@@ -120,11 +120,10 @@ def _by_weight(tasks: TaskTable, weights: Mapping[str, float]) -> np.ndarray:
     """An epoch keeps its length. A source is sampled or repeated to fill its share of that."""
     sources = np.array([*tasks.column("mix_source")])
     shuffled = np.random.default_rng(0).permutation
-    shares = [
-        np.resize(
-            shuffled(np.flatnonzero(sources == name)),
-            round(len(tasks) * weights[name] / sum(weights.values())),
-        )
-        for name in sources_to_train_on(tasks, weights)
-    ]
+    shares = []
+    for name in sources_to_train_on(tasks, weights):
+        places = shuffled(np.flatnonzero(sources == name))
+        count = round(len(tasks) * weights[name] / sum(weights.values()))
+        logger.info("An epoch draws %d examples from the %d of %s.", count, len(places), name)
+        shares.append(np.resize(places, count))
     return np.concatenate(shares)
