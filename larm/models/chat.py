@@ -98,6 +98,7 @@ class Chat:
 
     def encode_reply(self, reply: str) -> tuple[int, ...]:
         """The ids that SFT teaches, up to and including the one that ends the turn."""
+        reply = reasoning.with_opening_mark(reply)
         header, opening, text = self._answer_header, self._reasoning_mark, reply.lstrip()
         if opening and text.startswith(opening):  # The prompt has already opened it.
             opened = self._reply_opening if text.startswith(self._reply_opening) else opening

@@ -44,6 +44,15 @@ def test_a_template_that_opens_the_thinking():
         assert text.count("<think>") == text.count("</think>") == 1 and text.endswith("x = 1")
 
 
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_reasoning_that_its_writers_template_opened_is_taught_as_reasoning(opening):
+    chat = Chat(make_tokenizer(CHAT_TEMPLATE.replace("<|assistant|>", f"<|assistant|>{opening}")))
+    reply = "A draft:\n```python\nx = 0\n```\nNo.</think> ```python\nx = 1\n```"
+    assert chat.decode_reply(chat.encode_reply(reply)) == f"<think>{reply}"
+    code = "```python\nend = 'a</think>b'\n```"
+    assert chat.decode_reply(chat.encode_reply(code)).removeprefix("<think></think>\n\n") == code
+
+
 def test_a_system_prompt_and_options_reach_the_template():
     tokenizer = make_tokenizer(CHAT_TEMPLATE + "{% if terse %}!{% endif %}")
     chat = Chat(tokenizer, settings=ChatConfig(system="Be brief.", options={"terse": True}))

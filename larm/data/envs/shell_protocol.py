@@ -94,9 +94,8 @@ def _after_reasoning(reply: str) -> str:
     """A mark inside a command is the command's own text."""
     if opening := re.match(reasoning.OPENING, reply := reply.lstrip()):
         return reply[reasoning.end_of_reasoning(reply, opening) or len(reply) :]
-    closing = reasoning.unopened_mark(reply)
-    is_outside_blocks = closing and reply.count("```", 0, closing.start()) % 2 == 0
-    return reply[closing.end() :] if closing and is_outside_blocks else reply
+    closing = reasoning.unopened_mark_in_prose(reply)
+    return reply[closing.end() :] if closing else reply
 
 
 def _closing_line(lines: list[str], place: int, fence: str) -> int | None:

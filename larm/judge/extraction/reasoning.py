@@ -53,6 +53,18 @@ def unopened_mark(reply: str) -> re.Match[str] | None:
     return first if first and not first["opening"] else None
 
 
+def unopened_mark_in_prose(reply: str) -> re.Match[str] | None:
+    """Within a block of code, such a mark is the code's own text."""
+    mark = unopened_mark(reply)
+    return mark if mark and reply.count("```", 0, mark.start()) % 2 == 0 else None
+
+
+def with_opening_mark(reply: str) -> str:
+    """Restores the `<think>`, or the like, that the template of the reply's writer had given."""
+    mark = unopened_mark_in_prose(reply)
+    return f"<{mark[0][2:]}{reply}" if mark and mark[0].startswith("</") else reply
+
+
 def is_quoted(text: str, mark: re.Match[str]) -> bool:
     before, after = text[mark.start() - 1 : mark.start()], text[mark.end() : mark.end() + 1]
     return before in _QUOTES and after in _QUOTES and not text.startswith("```", mark.end())
