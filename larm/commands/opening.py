@@ -232,13 +232,16 @@ def training_job(
     fingerprint: str,
     own_modules: list[ModuleType],
     functions: Mapping[str, object] | None = None,
+    teacher: ModelSource | None = None,
 ) -> TrainingJob:
-    """`own_modules` are the user's. A run is warned of changes to them, and to its builder's."""
+    """A run is warned of changes to the user's `own_modules`, builder, functions and teacher."""
     builder, source = context.builder, context.source
     classes = type(env_owner(builder)), builder.get_env_cls(), builder.get_generation_manager_cls()
     modules = user_code.with_helpers(own_modules + user_code.modules_defining(*classes))
     code = user_code.fingerprints(modules)
     code |= {name: user_code.function_fingerprint(f) for name, f in (functions or {}).items()}
+    if teacher:
+        code["teacher.model"] = teacher.origin()["weights"]
 
     def find() -> TrainingJob:
         checkpoint = checkpoint_to_resume(context.folder, tasks, fingerprint, code)

@@ -174,7 +174,7 @@ def _build_loop(
         functions = RewardFunctions(loaded, train, config.chat.system, rl, bool(config.agent.turns))
         stack.callback(functions.close)
     fingerprint = hardware.from_main(lambda: _fingerprint(train, with_columns=bool(loaded)))
-    job = training_job(context, train, fingerprint, _users_modules(config, given), given)
+    job = training_job(context, train, fingerprint, _users_modules(config, given), given, teacher)
     if job.checkpoint and (step := provenance.read_record(job.checkpoint)["step"]) > rl.steps:
         raise UserError(f"{folder.path} is already at step {step}, so rl.steps cannot be less.")
     benchmarks = None

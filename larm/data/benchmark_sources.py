@@ -2,6 +2,7 @@
 keeps their tasks out of training.
 """
 
+import os
 import re
 
 from larm.common.config import DataConfig
@@ -74,6 +75,8 @@ def _number(task_id: str) -> str:
 
 def _benchmark(name: str, source: str) -> tuple[BaseDatasetBuilder, list[Task]]:
     """All of its tasks, or only its test split where it has an official one."""
+    if not source and os.path.isfile(name):
+        raise UserError(f"data.decontaminate: name the file's benchmark too, as in mbpp:{name}.")
     try:
         config = DataConfig(name=name, source=source) if source else DataConfig(name=name)
         builder = builder_for(config)

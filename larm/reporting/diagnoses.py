@@ -167,11 +167,11 @@ def _no_learning(history: TrainingHistory) -> Iterator[Diagnosis]:
         if reward and not reward.mean and not tests.mean:
             fact = "every reward was 0"
         yield Diagnosis(title, f"{steps}, {fact}. {_likely_cause(history)}")
-    elif tests and not tests.mean:
+    elif tests and not tests.mean and rl.algorithm != "distill":
         yield Diagnosis(
             "The run has learned nothing from the tests",
-            f"{steps}, the tests gave every reply 0, and only rl.reward_funcs told replies apart. "
-            + _likely_cause(history),
+            f"{steps}, the tests gave every reply 0, so it could learn only from rl.reward_funcs "
+            f"or a teacher. {_likely_cause(history)}",
         )
 
 

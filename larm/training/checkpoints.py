@@ -135,8 +135,8 @@ def _warn_of_changed_code(checkpoint: Path, code: dict[str, str]) -> None:
     before = read_record(checkpoint).get("code", code)
     if changed := [name for name in before | code if before.get(name) != code.get(name)]:
         logger.warning(
-            "Your code has changed since %s was saved: %s. The run goes on with the new code, so "
-            "its rewards may not compare with the earlier steps'.",
+            "Your code or teacher has changed since %s was saved: %s. The run goes on with the "
+            "new one, so its metrics may not compare with the earlier steps'.",
             checkpoint,
             ", ".join(changed),
         )

@@ -32,11 +32,16 @@ def find_teacher(config: Config, model: str, student: ModelSource) -> ModelSourc
     except UserError as error:
         raise UserError(f"teacher.{str(error).removeprefix('Cannot load the ')}") from None
     ours, theirs = (source.chat.tokenizer.get_vocab() for source in (student, teacher))
-    sizes = [source.config.get_text_config().vocab_size for source in (student, teacher)]
-    if not ours.items() <= theirs.items() or sizes[0] > sizes[1]:
+    if not ours.items() <= theirs.items():
         raise UserError(
             f"teacher.model: {model} has another tokenizer than the student, so it cannot score "
             "the student's tokens. Choose a model of the same family, or teach its replies by SFT."
+        )
+    written, read = (source.config.get_text_config().vocab_size for source in (student, teacher))
+    if written > read:
+        raise UserError(
+            f"teacher.model: {model} has embeddings for {read} tokens, and the student can write "
+            f"{written}. Choose a teacher with at least as many, or teach its replies by SFT."
         )
     longest = config.longest_episode_prompt + config.sampling.token_limit
     if (teacher.context_length or longest) < min(longest, student.context_length or longest):

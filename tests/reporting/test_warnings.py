@@ -66,6 +66,11 @@ def test_a_custom_reward_does_not_hide_that_no_test_passes():
     assert [*found] == [f"{NOTHING} from the tests"]
 
 
+def test_distillation_is_not_expected_to_learn_from_the_tests():
+    steps = [{"reward": 0.0, "reward_tests": 0.0, "teacher_kl": 0.5}] * 20
+    assert not diagnoses(steps, "rl.algorithm=distill", "teacher.model=large")
+
+
 def test_one_odd_batch_at_either_end_of_a_short_run_is_no_trend():
     assert not diagnoses([{"entropy": 0.9}, *[{}] * 6, {"entropy": 0.2, "cut_off": 0.5}])
 

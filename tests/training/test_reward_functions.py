@@ -264,7 +264,7 @@ def test_functions_from_python_are_named_weighted_and_needed_to_continue(words, 
     with pytest.raises(UserError, match="Pass the reward function tests_2"):
         train_rl(configured(str(tmp_path / "config.yaml"), "rl.steps=3"))
     train_rl(configured(*words, "rl.steps=3"), [tests, lambda completions: [4] * len(completions)])
-    assert "Your code has changed" in log.text and "lambda" in log.text
+    assert "Your code or teacher has changed" in log.text and "lambda" in log.text
 
 
 def test_on_step_ends_a_run_that_can_then_be_continued(words, tmp_path):

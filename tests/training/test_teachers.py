@@ -116,6 +116,24 @@ def test_ppo_learns_from_a_teacher_where_every_reply_fails(words, teacher, tmp_p
     assert metrics["grad_norm"] > 0 and metrics["critic_grad_norm"] > 0
 
 
+def test_a_continued_run_notices_another_teacher_in_the_same_folder(words, tmp_path, log):
+    words += [f"teacher.model={save_tiny_model(tmp_path / 'teacher')}", f"output_dir={tmp_path}/rl"]
+    words += ["rl.validate_every=0", "data.verify=false"]
+    for steps in (1, 2):
+        larm.train_rl(None, [*words, f"rl.steps={steps}"])
+    assert "has changed" not in log.text
+    save_tiny_model(tmp_path / "teacher", num_hidden_layers=1)
+    larm.train_rl(None, [*words, "rl.steps=3"])
+    assert "was saved: teacher.model." in log.text
+
+
+def test_a_teacher_with_fewer_embeddings_than_the_student_is_refused(words, teacher, tmp_path):
+    wide = save_tiny_model(tmp_path / "wide", vocab_size=1024)
+    words += [f"model={wide}", f"teacher.model={teacher}", f"output_dir={tmp_path}/rl"]
+    with pytest.raises(UserError, match="the student can write 1024"):
+        larm.train_rl(None, words)
+
+
 def test_the_dry_run_counts_a_teacher_and_refuses_another_tokenizer(
     words, teacher, tmp_path, capsys
 ):

@@ -5,6 +5,7 @@ import pytest
 from benchmarks.common import all_tasks
 from benchmarks.random_models import starter_rows
 from larm.common.config import SPLITS, DataConfig
+from larm.common.errors import UserError
 from larm.common.records import Signature, Task
 from larm.data.builders.base_builder import Entry
 from larm.data.builders.detection import builder_for
@@ -78,3 +79,9 @@ def test_mbpp_plus_is_removed_from_mbpps_training_split(real_data, sandbox):
     assert len(removed & in_plus) == 108
     assert not in_plus & {task.task_id for task in prepared.splits["train"]}
     assert len(prepared.splits["train"]) == 374 - len(removed) >= 250
+
+
+def test_a_benchmarks_file_without_its_name_is_refused(task_file, sandbox):
+    config = DataConfig(source=str(task_file), decontaminate=[str(task_file)])
+    with pytest.raises(UserError, match=f"as in mbpp:{task_file}"):
+        prepare(builder_for(config), "rl", sandbox, ["train"])
