@@ -48,7 +48,7 @@ class TrainingJob:
     tasks: str
     """A fingerprint of them, so that a run is never continued on others."""
     code: dict[str, str]
-    """A fingerprint of each of the user's files that has a part in the run."""
+    """A fingerprint of each of the user's files that has a part in the run, and of the teacher."""
     checkpoint: Path | None = None
 
     def seal(self, folder: Path, **facts: Any) -> None:
