@@ -90,8 +90,27 @@ def _run(words, cwd, environment, outputs):
     # Ranks that drew the same numbers by inheritance would hide a missing seed.
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].seed()
+    if "ACCELERATE_USE_FSDP" in environment:
+        _give_gloo_one_thread()
     sys.argv = words
     try:
         runpy.run_module(words[0], run_name="__main__", alter_sys=True)
     finally:
         atexit._run_exitfuncs()  # multiprocessing would skip them.
+
+
+def _give_gloo_one_thread():
+    """In PyTorch 2.13, gloo's two threads write the last collective's name without a lock.
+
+    That can corrupt the heap if the name is long, as is that of the gather for FSDP2's checkpoints.
+    """
+    c10d = sys.modules["torch.distributed.distributed_c10d"]
+
+    class OneThread(c10d.ProcessGroupGloo):
+        def __init__(self, store, rank, size, timeout):
+            options = self._Options()
+            options._threads, options._timeout = 1, timeout
+            options._devices = [self.create_device(hostname="127.0.0.1")]
+            super().__init__(store, rank, size, options)
+
+    c10d.ProcessGroupGloo = OneThread
