@@ -1,4 +1,4 @@
-# A teacher's passing replies, then PPO, on three sources. Its steps are set to fill six hours on 2 cores.
+# A teacher's passing replies, then PPO, on three sources. In all, it takes about six hours on 2 cores.
 # docs/teachers.md has the commands.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -18,7 +18,7 @@ sft:
   gradient_accumulation_steps: 2
   train_sampling_strategy: group_by_length
 rl:
-  steps: 320
+  steps: 200
   prompts_per_step: 16
   samples_per_prompt: 8
   probe_samples: 4
