@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from larm.common.config import Config
-from larm.common.config.section import UnusedBy
 from larm.common.errors import UserError
 from larm.common.text_files import read_lines
 from larm.evaluation.results import RESULTS, Evaluation
@@ -114,7 +113,7 @@ class Recorded:
     @property
     def settings(self) -> dict[str, Any]:
         """Without the sections that its command does not read."""
-        return self.config.model_dump(exclude=Config.marked(UnusedBy, self.command))
+        return self.config.model_dump(exclude=self.config.sections_unused_by(self.command))
 
     @property
     def after(self) -> Evaluation | None:

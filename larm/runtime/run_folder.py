@@ -14,7 +14,7 @@ import yaml
 
 from larm.common import text_files
 from larm.common.config import Config, EvalConfig
-from larm.common.config.section import MayChange
+from larm.common.config.section import MayChange, UnusedBy
 from larm.common.config_loading import flatten, read_yaml, validate
 from larm.common.errors import UserError
 from larm.common.launch import SECONDS_TO_SAVE
@@ -127,15 +127,16 @@ def _comparable(config: Config, command: str) -> dict[str, Any]:
 
 
 def _free_to_change(before: Config, now: Config, command: str) -> set[str]:
-    """Training reads an evaluation's settings only where it holds an evaluation of its own."""
+    """Returns the settings and sections in which a continued run may differ."""
     free = Config.marked(MayChange, command)
-    if command == "sft" and before.sft.samples_first:
-        sections, in_eval = {"sampling", "agent"}, Config.marked(MayChange, "eval")
-        return (free - sections) | {key for key in in_eval if key.partition(".")[0] in sections}
-    if command == "rl" and before.eval.benchmarks and now.eval.benchmarks:
+    unused = before.sections_unused_by(command) | now.sections_unused_by(command)
+    read_to_evaluate = Config.marked(UnusedBy, command) - unused
+    if "eval" in read_to_evaluate:  # Only these two bear on RL's scores of benchmarks.
         unread = EvalConfig.model_fields.keys() - {"limit", "max_new_tokens"}
-        return (free - {"eval"}) | {f"eval.{name}" for name in unread}
-    return free
+        free |= {f"eval.{name}" for name in unread}
+    in_eval = Config.marked(MayChange, "eval")
+    free |= {key for key in in_eval if key.partition(".")[0] in read_to_evaluate}
+    return free - read_to_evaluate
 
 
 class RunFolder:

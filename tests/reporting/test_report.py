@@ -89,6 +89,19 @@ def test_sft_alone_has_no_empty_parts(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("command", "evaluating", "section"),
+    [
+        ("sft", {"sft": {"sampled_tasks": 5}}, "sampling"),
+        ("rl", {"eval": {"benchmarks": ["humaneval"]}}, "eval"),
+    ],
+)
+def test_training_that_evaluates_shows_how_it_did_so(tmp_path, command, evaluating, section):
+    plain = Recorded.read(begun_run(tmp_path / "plain", command), "plain")
+    other = Recorded.read(begun_run(tmp_path / "other", command, **evaluating), "other")
+    assert section in other.settings and section not in plain.settings
+
+
+@pytest.mark.parametrize(
     ("losses", "early", "late", "verdict"),
     [
         ([1.0, 0.5] * 20, "0.750", "0.750", "within the noise"),

@@ -337,6 +337,15 @@ class Config(Section):
             return max(prompt, self.agent.max_tokens - reply)
         return prompt + (self.repair.attempts - 1) * (reply + _FEEDBACK_TOKENS)
 
+    def sections_unused_by(self, command: str) -> set[str]:
+        """Training reads an evaluation's settings only where it holds an evaluation of its own."""
+        unused = self.marked(UnusedBy, command)
+        if command == "sft" and self.sft.samples_first:
+            return unused - {"sampling", "agent"}
+        if command == "rl" and self.eval.benchmarks:
+            return unused - {"eval"}
+        return unused
+
     @pydantic.model_validator(mode="after")
     def _agent_can_work(self) -> Self:
         if self.agent.turns and self.repair.attempts > 1:
