@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from transformers.models.llama.modeling_llama import rotate_half
 
+from larm.sampling.builtin.draw import Draw
+
 PAGE_TOKENS = 16
 
 
@@ -38,6 +40,7 @@ def on_a_cpu(patch, real_kernels=True):
         for function in (add_and_norm, rotate, swiglu):
             patch.setattr(f"larm.models.forward.kernels.{function.__name__}", function)
         patch.setattr("larm.sampling.builtin.cuda.attention.attend", attend)
+        patch.setattr("larm.sampling.builtin.cuda.fused_draw.next_tokens", Draw.__call__)
 
 
 def add_and_norm(residual, update, weight, epsilon, dtype):

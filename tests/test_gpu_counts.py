@@ -22,7 +22,7 @@ from larm.sampling.builtin.cuda.runner import CudaRunner
 def test_a_step_and_a_micro_batch_stay_within_their_budgets():
     counts = gpu_counts.counts("1.5B", lora_rank=0)
     assert 28 * 4 < counts["decode_kernels"] <= 360 and counts["decode_host_syncs"] == 0
-    assert 3.1e9 < counts["decode_bytes"] < 8e9  # The weights alone are 3.1 GB.
+    assert 3.1e9 < counts["decode_bytes"] < 6.5e9  # The weights alone are 3.1 GB.
     assert counts["train_host_syncs"] == 0 and counts["train_uploads"] == 1
     assert counts["train_kernels"] < 3000 and counts["train_bytes"] < 220e9
 
@@ -72,7 +72,7 @@ def test_each_kernel_compiles_for_an_a100_and_an_h100_and_only_a_few_times():
     command = [sys.executable, "-m", "benchmarks.gpu_kernels", "--json"]
     output = subprocess.check_output(command, env=environment, text=True)
     results = json.loads(output.splitlines()[-1])
-    assert {name: len(kernels) for name, kernels in results.items()} == {"sm_80": 8, "sm_90": 8}
+    assert {name: len(kernels) for name, kernels in results.items()} == {"sm_80": 10, "sm_90": 10}
     for figures in (*results["sm_80"].values(), *results["sm_90"].values()):
         assert figures["variants"] <= 3 and figures["shared_bytes"] <= 99 << 10
 

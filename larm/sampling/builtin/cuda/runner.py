@@ -19,7 +19,7 @@ from larm.common.logging import logger
 from larm.models.forward import llama
 from larm.models.forward.upload import upload
 from larm.sampling.builtin.cache import KvCache
-from larm.sampling.builtin.cuda import attention, cache
+from larm.sampling.builtin.cuda import attention, cache, fused_draw
 from larm.sampling.builtin.cuda.cache import Layout, PagedCache
 from larm.sampling.builtin.cuda.trunk import Trunk
 from larm.sampling.builtin.draw import Draw, Drawn
@@ -137,6 +137,7 @@ class CudaRunner(Runner):
             if not error < llama.rounding_tolerance(self._trunk.weights.dtype):
                 raise LarmError(f"a replayed step differs from the plain one by {error:.0%}")
             tokens = drawn.token_ids[:, 0]
+        fused_draw.check(self.model.config.vocab_size, self._trunk.weights.dtype, self._device)
 
     def _graph(self, size: int, draw: Draw) -> _Graph:
         if self._pages_of_graphs != self._cache.page_count:  # The cache has moved.
@@ -194,7 +195,7 @@ def _step(
     trunk: Trunk, entries: Sequence[Tensor], layout: Layout, uniforms: Tensor, draw: Draw
 ) -> Drawn:
     hidden = trunk(layout, entries)
-    drawn = draw(hidden, trunk.logits(hidden), uniforms)
+    drawn = fused_draw.next_tokens(draw, hidden, trunk.logits(hidden), uniforms)
     layout.token_ids.copy_(drawn.token_ids[:, 0])
     layout.positions.add_(1)
     return drawn
