@@ -18,7 +18,7 @@ class StopRule:
         self.chat = chat
         self.context_length = context_length or math.inf
         self.may_close_fence = functools.cache(
-            lambda token: any(mark in chat.tokenizer.decode([token]) for mark in "`~")
+            lambda token: not {"`", "~"}.isdisjoint(chat.tokenizer.decode([token]))
         )
 
 
